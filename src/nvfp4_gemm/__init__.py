@@ -1,0 +1,1 @@
+"""Grouped NVFP4 GEMM for Mixture-of-Experts models."""

@@ -1,0 +1,1 @@
+"""The device interface, its CUDA implementation and views of arrays in device memory."""

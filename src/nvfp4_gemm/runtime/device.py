@@ -1,0 +1,108 @@
+"""What the library needs from a GPU. The CUDA driver and the simulator both provide it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nvfp4_gemm.compiler.variants import Variant
+
+TENSOR_MAP_BYTES = 128
+ALLOCATION_ALIGNMENT = 256
+
+# Each device has its own kinds of these; callers only hand them back to it.
+Stream = Any
+Kernel = Any
+
+
+@dataclass(frozen=True)
+class DeviceFacts:
+    """Everything about a GPU that planning may depend on."""
+
+    name: str
+    architecture: str  # the compiler's target, such as "sm_90a"
+    sm_count: int
+    shared_bytes: int  # the most that one CTA can opt in to
+    l2_bytes: int
+
+
+class Buffer(NamedTuple):
+    """Device memory that stays allocated while `owner` is referenced."""
+
+    address: int
+    nbytes: int
+    owner: object
+
+
+class TensorMapSpec(NamedTuple):
+    """The arguments of `cuTensorMapEncodeTiled`, innermost dimension first.
+
+    Element strides are 1, there is no interleave, and elements out of bounds load as zero.
+    """
+
+    element_type: str  # the driver's name without its prefix, such as "UINT8"
+    address: int
+    dimensions: tuple[int, ...]
+    byte_strides: tuple[int, ...]  # of every dimension but the first
+    box: tuple[int, ...]
+    swizzle_bytes: int = 0
+    l2_promotion_bytes: int = 0
+
+
+class LaunchShape(NamedTuple):
+    """How a kernel is launched. `grid` counts CTAs, and clusters lie along its first axis."""
+
+    grid: tuple[int, int, int]
+    threads: int
+    shared_bytes: int = 0
+    cluster: int = 1
+    starts_early: bool = False  # programmatic dependent launch: the kernel waits for its inputs itself
+
+
+class Device(ABC):
+    """Memory, tensor maps and kernel launches. Work is ordered by the stream it is given."""
+
+    facts: DeviceFacts
+
+    @abstractmethod
+    def allocate(self, nbytes: int, stream: Stream) -> Buffer:
+        """Return uninitialized memory that starts on a multiple of `ALLOCATION_ALIGNMENT`."""
+
+    @abstractmethod
+    def write(self, address: int, data: NDArray[np.uint8], stream: Stream) -> None:
+        """Copy contiguous host bytes to the device. `data` may be reused on return."""
+
+    @abstractmethod
+    def read(self, address: int, nbytes: int, stream: Stream) -> NDArray[np.uint8]:
+        """Wait for the stream and return a copy of device memory."""
+
+    @abstractmethod
+    def encode_tensor_map(self, spec: TensorMapSpec) -> bytes:
+        """Return the `TENSOR_MAP_BYTES` of a TMA descriptor."""
+
+    @abstractmethod
+    def load(self, variant: Variant) -> Kernel:
+        """Return a variant built for this device, compiling it on first use."""
+
+    @abstractmethod
+    def resident_clusters(self, kernel: Kernel, shape: LaunchShape) -> int:
+        """Return how many clusters of this shape the idle device holds at once, whatever the grid."""
+
+    @abstractmethod
+    def launch(self, kernel: Kernel, shape: LaunchShape, parameters: bytes, stream: Stream) -> None:
+        """Queue a kernel. `parameters` is its whole parameter block, laid out as in C."""
+
+    def stream(self, requested: object) -> Stream:
+        """Resolve a caller's `stream=` argument. A device that runs work in call order has none."""
+        if requested is not None:
+            raise ValueError(f"stream={requested!r} was given, but {self.facts.name} has no streams. Omit it.")
+        return None
+
+    def is_capturing(self, stream: Stream) -> bool:
+        """Return whether work on `stream` is being recorded into a graph instead of run."""
+        return False
+
+    def order(self, earlier: Stream, later: Stream) -> None:  # noqa: B027
+        """Make `later` wait for what `earlier` holds now, without blocking the host."""
