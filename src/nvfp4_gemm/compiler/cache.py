@@ -1,0 +1,63 @@
+"""The on-disk cache. An entry is one file: a checksum line, a line of lengths, then cubin, PTX and log."""
+
+import hashlib
+import os
+import warnings
+from pathlib import Path
+
+from nvfp4_gemm.compiler.binary import Binary, parse_resources
+from nvfp4_gemm.compiler.storage import binary_parts, checksum, write_atomically
+from nvfp4_gemm.compiler.unit import Unit
+
+CACHE_VARIABLE = "NVFP4_GEMM_CACHE_DIR"
+
+# Part of the key, so that releases with different entry layouts can share a folder.
+_LAYOUT_VERSION = 1
+
+
+def cache_folder() -> Path:
+    """Return `NVFP4_GEMM_CACHE_DIR`, or else nvfp4-gemm in the XDG cache. It may not exist yet."""
+    if chosen := os.environ.get(CACHE_VARIABLE):
+        return Path(chosen).expanduser()
+    base = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    # The XDG specification has a relative path ignored.
+    return (base if base.is_absolute() else Path.home() / ".cache") / "nvfp4-gemm"
+
+
+def read_cached(unit: Unit, compiler_version: str) -> Binary | None:
+    """Return the stored binary, or None when it is absent, unreadable or damaged."""
+    name = _entry_name(unit, compiler_version)
+    try:
+        stored_checksum, _, body = (cache_folder() / name).read_bytes().partition(b"\n")
+    except (OSError, RuntimeError):  # RuntimeError: the user has no home folder
+        return None
+    if stored_checksum != checksum(name, body):
+        return None
+    lengths, _, parts = body.partition(b"\n")
+    cubin_bytes, ptx_bytes, _ = map(int, lengths.split())
+    ptx_end = cubin_bytes + ptx_bytes
+    ptx, log = parts[cubin_bytes:ptx_end].decode(), parts[ptx_end:].decode()
+    return Binary(ptx, parts[:cubin_bytes], parse_resources(log, unit.variant.entry), log)
+
+
+def write_cached(unit: Unit, compiler_version: str, binary: Binary) -> None:
+    """Store a binary. A folder that cannot take it costs a warning, never the call."""
+    name = _entry_name(unit, compiler_version)
+    parts = binary_parts(binary).values()
+    body = b" ".join(b"%d" % len(part) for part in parts) + b"\n" + b"".join(parts)
+    try:
+        write_atomically(cache_folder() / name, checksum(name, body) + b"\n" + body)
+    except (OSError, RuntimeError) as error:
+        # The text is the same for every kernel, so Python shows it once.
+        reason = error.strerror if isinstance(error, OSError) else error
+        warnings.warn(
+            f"The kernel cache cannot be written ({reason}), so every process compiles its own kernels. "
+            f"Set {CACHE_VARIABLE} to a writable folder.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
+def _entry_name(unit: Unit, compiler_version: str) -> str:
+    key = hashlib.sha256(f"{_LAYOUT_VERSION} {compiler_version} {unit.fingerprint}".encode()).hexdigest()
+    return f"{unit.variant.name}-{unit.architecture}-{key[:32]}.kernel"

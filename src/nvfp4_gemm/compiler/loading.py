@@ -1,0 +1,70 @@
+"""Where a binary comes from: the prebuilt folder, then the cache, then NVRTC."""
+
+import os
+import warnings
+from pathlib import Path
+
+from nvfp4_gemm.compiler.binary import Binary
+from nvfp4_gemm.compiler.cache import read_cached, write_cached
+from nvfp4_gemm.compiler.manifest import build_command, read_manifest
+from nvfp4_gemm.compiler.nvrtc import compile_with_nvrtc, nvrtc_version
+from nvfp4_gemm.compiler.prebuilt import read_prebuilt
+from nvfp4_gemm.compiler.unit import KERNELS_FOLDER, read_unit
+from nvfp4_gemm.compiler.variants import Variant
+
+PREBUILT_VARIABLE = "NVFP4_GEMM_CUBIN_DIR"
+
+_chosen_folder: Path | None = None
+
+
+def use_prebuilt(folder: str | os.PathLike[str] | None) -> None:
+    """Take kernels from a folder that `nvfp4-gemm build` wrote. Kernels already loaded are kept.
+
+    This overrides `NVFP4_GEMM_CUBIN_DIR`, and None hands the choice back to it. A folder without a valid
+    manifest raises `PrebuiltError` at once; a stale or damaged binary raises it when it is first needed.
+    A kernel that the folder does not list is compiled, with a warning.
+    """
+    global _chosen_folder
+    if folder is None:
+        _chosen_folder = None
+        return
+    if not isinstance(folder, str | os.PathLike):
+        raise TypeError(f"folder={folder!r} must be a path or None. Give the --out of `nvfp4-gemm build`.")
+    path = Path(folder).expanduser().absolute()
+    read_manifest(path)
+    _chosen_folder = path
+
+
+def prebuilt_folder() -> Path | None:
+    """Return the prebuilt folder in use, if there is one."""
+    if _chosen_folder is not None:
+        return _chosen_folder
+    named = os.environ.get(PREBUILT_VARIABLE)
+    return Path(named).expanduser() if named else None
+
+
+def compile_variant(variant: Variant, architecture: str, *, kernels: Path = KERNELS_FOLDER) -> Binary:
+    """Compile with NVRTC, whatever is cached or prebuilt. `kernels` is the root of sources and headers."""
+    return compile_with_nvrtc(read_unit(variant, architecture, kernels))
+
+
+def load_binary(variant: Variant, architecture: str, *, kernels: Path = KERNELS_FOLDER) -> Binary:
+    """Return a variant's binary from the prebuilt folder or the cache, or else compile and cache it.
+
+    Every call reads the sources again, so callers keep the result.
+    """
+    unit = read_unit(variant, architecture, kernels)
+    if (folder := prebuilt_folder()) is not None:
+        if (binary := read_prebuilt(folder, unit)) is not None:
+            return binary
+        warnings.warn(
+            f"The prebuilt folder {folder} has no {unit}, so it comes from NVRTC or the cache. "
+            f"Add it with: {build_command(folder, architecture)}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    version = nvrtc_version()
+    if (binary := read_cached(unit, version)) is None:
+        binary = compile_with_nvrtc(unit)
+        write_cached(unit, version, binary)
+    return binary
