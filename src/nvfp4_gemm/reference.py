@@ -1,0 +1,225 @@
+"""The float64 truth that kernels are compared with, and how far a right kernel may be from it.
+
+This module has its own tables and imports nothing of ours, so that a mistake cannot be on both sides.
+
+    truth = gemm(a, b, factor, bias)
+    assert within_bound(result, truth, error_bound(a, b, factor, bias, result.dtype)).all()
+"""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+_MAGNITUDES = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
+_VALUES = _MAGNITUDES + [-magnitude for magnitude in _MAGNITUDES]
+_BYTE_VALUES = np.array([(low, high) for high in _VALUES for low in _VALUES])
+
+_POSITIVE_SCALES = [fraction * 2.0**-9 for fraction in range(8)] + [
+    (8 + fraction) * 2.0 ** (exponent - 10) for exponent in range(1, 16) for fraction in range(8)
+]
+_POSITIVE_SCALES[0x7F] = np.nan
+_SCALES = np.array(_POSITIVE_SCALES + [-scale for scale in _POSITIVE_SCALES])
+
+# Significant bits, then the exponents of the smallest and the largest normal number.
+_OUTPUT_FORMATS = {"float16": (11, -14, 15), "bfloat16": (8, -126, 127), "float32": (24, -126, 127)}
+
+_FLOAT32_ROUNDING = 2.0**-24
+_FLOAT32_TRUNCATION = 2.0**-23
+
+
+def decode(data: ArrayLike, scales: ArrayLike) -> NDArray[np.float64]:
+    """Return `value * scale` as `[..., K]`, from uint8 `[..., K/2]` and row-layout uint8 `[..., K/16]`."""
+    packed, scale_bytes = np.asarray(data), np.asarray(scales)
+    for name, array in (("data", packed), ("scales", scale_bytes)):
+        if array.dtype != np.uint8:
+            raise TypeError(f"{name} has dtype {array.dtype}; it must be uint8. Pass .view(numpy.uint8).")
+    if scale_bytes.ndim == 0 or packed.shape != (*scale_bytes.shape[:-1], 8 * scale_bytes.shape[-1]):
+        raise ValueError(
+            f"scales has shape {scale_bytes.shape} and data has {packed.shape}; they must be [..., K/16] "
+            "and [..., K/2]. Give the scales in the row layout."
+        )
+    blocks = _BYTE_VALUES.take(packed, axis=0).reshape(*scale_bytes.shape, 16)
+    blocks *= _SCALES[scale_bytes][..., None]
+    return blocks.reshape(*packed.shape[:-1], 2 * packed.shape[-1])
+
+
+def gemm(
+    a: ArrayLike, b: ArrayLike, factor: ArrayLike = 1.0, bias: ArrayLike | None = None
+) -> NDArray[np.float64]:
+    """Return `factor * (a @ b.T) + bias` for decoded `[M, K]` and `[N, K]`.
+
+    `factor` is alpha times both global scales. It and `bias` broadcast against `[M, N]`.
+    """
+    left, right = _matrices(a, b)
+    return _scaled(left @ right.T, factor, bias)
+
+
+def round_to(values: ArrayLike, dtype: DTypeLike) -> NDArray[Any]:
+    """Round float64 to float16, bfloat16 or float32 once, to nearest with ties to even.
+
+    A plain cast to bfloat16 goes through float32, and so rounds twice.
+    """
+    exact = np.asarray(values, np.float64)
+    output = _output_type(dtype)
+    spacing = _spacing(exact, output)
+    with np.errstate(over="ignore", under="ignore", invalid="ignore"):
+        return np.asarray(np.rint(exact / spacing) * spacing).astype(output)
+
+
+def error_bound(
+    a: ArrayLike,
+    b: ArrayLike,
+    factor: ArrayLike = 1.0,
+    bias: ArrayLike | None = None,
+    dtype: DTypeLike = "float32",
+    *,
+    window: int = 256,
+    step: int = 16,
+    kept_bits: int = 25,
+) -> NDArray[np.float64]:
+    """Return, for each element, how far a right kernel's result may be from `gemm(a, b, factor, bias)`.
+
+    The machine. A step adds `step` exact products to a float32 accumulator. It aligns all addends to the
+    largest exponent, keeps `kept_bits` bits below that, adds them exactly and truncates to float32. The
+    defaults are Hopper's; Ampere has `step=8, kept_bits=24`. K is cut into windows of `window` values.
+    An accumulator finishes one window before it starts another, and nothing else is assumed about order:
+    products within a window, the windows themselves and a split of windows over accumulators are all free.
+    With `window=K` every order is covered, at the price of a wider bound.
+
+    The sum. Let w be a window's sum, S its sum of magnitudes and c the whole sum. Finished windows add up
+    to at most (sum |w| + |c|) / 2, and the one in progress overshoots by at most (S - |w|) / 2, so no
+    product or partial sum exceeds
+
+        L = (sum |w| + |c| + max (S - |w|)) / 2.
+
+    A step loses under 2^-kept_bits L on each of its `step + 1` addends and under 2^-23 L in its result.
+    Joining accumulators loses at most 2^-23 L for each window. With r the total of these factors, the sum
+    is within r L / (1 - r) of c; the divisor allows for errors that enlarge later partial sums.
+
+    The epilogue. The factor carries up to three float32 roundings, the fused multiply-add makes one, and
+    a 16-bit output adds half a unit in its last place. Sums and factors must lie in float32's normal range.
+    The bound is finite where the output overflows: `within_bound` knows when infinity is right.
+    """
+    output = _output_type(dtype)
+    for name, value in (("window", window), ("step", step), ("kept_bits", kept_bits)):
+        if not isinstance(value, int | np.integer) or value < 1:
+            raise ValueError(f"{name}={value!r} must be a positive integer. Omit it for Hopper's value.")
+    left, right = _matrices(a, b)
+    total, largest = _sum_and_largest_partial_sum(left, right, window)
+    largest = np.maximum(largest, _largest_subnormal_product(left, right))
+
+    k = left.shape[1]
+    windows = -(-k // window)
+    steps = windows * -(-window // step)  # a permuted last window may need all of its steps
+    rate = steps * ((step + 1) * 2.0**-kept_bits + _FLOAT32_TRUNCATION) + windows * _FLOAT32_TRUNCATION
+    rate += k * windows * 2.0**-52  # the float64 truth's own rounding
+    if rate >= 1:
+        raise ValueError(f"a has K={k}; a float32 sum that long has no bound. Compare shorter pieces.")
+    sum_error = largest * (rate / (1 - rate))
+
+    truth = np.abs(_scaled(total, factor, bias))
+    factor_error = (1 + _FLOAT32_ROUNDING) ** 3 - 1
+    bound = np.abs(np.asarray(factor, np.float64)) * (sum_error + factor_error * (np.abs(total) + sum_error))
+    bound += _spacing(truth + bound, np.dtype(np.float32)) / 2
+    if output != np.float32:
+        bound += _spacing(truth + bound, output) / 2
+    return bound
+
+
+def within_bound(result: ArrayLike, truth: ArrayLike, bound: ArrayLike) -> NDArray[np.bool_]:
+    """Return which elements of a float16, bfloat16 or float32 result are right.
+
+    Infinity is right where a value within the bound overflows to it, and NaN only where the truth is NaN.
+    """
+    found, exact, allowed = np.asarray(result), np.asarray(truth, np.float64), np.asarray(bound, np.float64)
+    bits, _, largest_exponent = _OUTPUT_FORMATS[_output_type(found.dtype).name]
+    if found.shape != exact.shape:
+        raise ValueError(f"result has shape {found.shape}; it must have truth's, {exact.shape}. Reshape it.")
+    first_overflow = (2 - 2.0**-bits) * 2.0**largest_exponent
+    with np.errstate(invalid="ignore"):
+        wide = found.astype(np.float64)
+        close = (np.abs(wide - exact) <= allowed) | (wide == exact)
+        overflowed = np.isinf(wide) & (np.sign(wide) * exact + allowed >= first_overflow)
+    return close | overflowed | (np.isnan(wide) & np.isnan(exact))
+
+
+def _sum_and_largest_partial_sum(
+    a: NDArray[np.float64], b: NDArray[np.float64], window: int
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Return c and L of `error_bound`."""
+    total, magnitudes, overshoot = np.zeros((3, len(a), len(b)))
+    for start in range(0, a.shape[1], window):
+        a_part, b_part = a[:, start : start + window], b[:, start : start + window]
+        part = a_part @ b_part.T
+        total += part
+        magnitudes += np.abs(part, out=part)
+        np.maximum(overshoot, np.abs(a_part) @ np.abs(b_part).T - part, out=overshoot)
+    return total, (magnitudes + np.abs(total) + overshoot) / 2
+
+
+def _largest_subnormal_product(a: NDArray[np.float64], b: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Bound the size that alignment sees in a product with a float16 subnormal in it.
+
+    Alignment goes by exponent fields, so a subnormal counts as the smallest normal number. That is 2^-14
+    for an activation, and 2^-7 for a weight, which a kernel may hold divided by 2^7.
+    """
+    with np.errstate(over="ignore", under="ignore"):
+        fits_float16 = (a.astype(np.float16) == a).all(axis=1)
+    a_floor = np.where(fits_float16 & _has_values_below(a, 2.0**-14), 2.0**-14, 0.0)
+    b_floor = np.where(_has_values_below(b, 2.0**-7), 2.0**-7, 0.0)
+    a_largest = np.maximum(np.maximum(a.max(axis=1, initial=0), -a.min(axis=1, initial=0)), a_floor)
+    b_largest = np.maximum(b.max(axis=1, initial=0), -b.min(axis=1, initial=0))
+    return np.maximum(np.outer(a_floor, b_largest), np.outer(a_largest, b_floor))
+
+
+def _has_values_below(matrix: NDArray[np.float64], limit: float) -> NDArray[np.bool_]:
+    return np.asarray(((matrix < limit) & (matrix > -limit) & (matrix != 0)).any(axis=1))
+
+
+def _spacing(values: NDArray[np.float64], output: np.dtype[Any]) -> NDArray[np.float64]:
+    """Return the gap between the output type's numbers at each value."""
+    bits, smallest_exponent, _ = _OUTPUT_FORMATS[output.name]
+    _, exponents = np.frexp(np.maximum(np.abs(values), 2.0**smallest_exponent))
+    return np.ldexp(1.0, exponents - bits)
+
+
+def _scaled(sums: NDArray[np.float64], factor: ArrayLike, bias: ArrayLike | None) -> NDArray[np.float64]:
+    scaled = sums * _broadcast("factor", factor, sums.shape)
+    return scaled if bias is None else scaled + _broadcast("bias", bias, sums.shape)
+
+
+def _broadcast(name: str, value: ArrayLike, shape: tuple[int, ...]) -> NDArray[np.float64]:
+    array = np.asarray(value, np.float64)
+    try:
+        return np.broadcast_to(array, shape)
+    except ValueError:
+        raise ValueError(
+            f"{name} has shape {array.shape}; it must broadcast to the result's {shape}. Give [] or [N]."
+        ) from None
+
+
+def _matrices(a: ArrayLike, b: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    left, right = np.asarray(a), np.asarray(b)
+    for name, array in (("a", left), ("b", right)):
+        if array.dtype == np.uint8:
+            raise TypeError(
+                f"{name} has dtype uint8; it must hold values, not bytes. Pass it through decode."
+            )
+    if left.ndim != 2 or right.ndim != 2 or left.shape[1] != right.shape[1]:
+        raise ValueError(
+            f"a has shape {left.shape} and b has {right.shape}; they must be [M, K] and [N, K]. "
+            "Give one group at a time, with b not transposed."
+        )
+    return left.astype(np.float64, copy=False), right.astype(np.float64, copy=False)
+
+
+def _output_type(dtype: DTypeLike) -> np.dtype[Any]:
+    try:
+        output = np.dtype(ml_dtypes.bfloat16 if isinstance(dtype, str) and dtype == "bfloat16" else dtype)
+    except TypeError:
+        output = None
+    if output is None or output.name not in _OUTPUT_FORMATS:
+        raise TypeError(f"dtype={dtype!r} is not an output type. Choose float16, bfloat16 or float32.")
+    return output
