@@ -28,14 +28,21 @@ def build_command(folder: Path, architecture: str = "ARCH") -> str:
     return f"nvfp4-gemm build --arch {architecture} --out {folder}"
 
 
-def describe(unit: Unit, compiler: str, resources: Resources) -> Record:
-    """Return the manifest's record of one binary."""
+def identify(unit: Unit, compiler: str) -> Record:
+    """Return the part of a record that is known without compiling, and that decides the rest."""
     return {
         "fingerprint": unit.fingerprint,
         "compiler": compiler,
+        "dynamic_shared_bytes": unit.variant.shared_bytes,
+    }
+
+
+def describe(unit: Unit, compiler: str, resources: Resources) -> Record:
+    """Return the manifest's record of one binary."""
+    return {
+        **identify(unit, compiler),
         "registers": resources.registers,
         "static_shared_bytes": resources.static_shared_bytes,
-        "dynamic_shared_bytes": unit.variant.shared_bytes,
         "stack_frame_bytes": resources.stack_frame_bytes,
         "spill_store_bytes": resources.spill_store_bytes,
         "spill_load_bytes": resources.spill_load_bytes,

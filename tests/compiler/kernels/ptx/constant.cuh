@@ -1,0 +1,3 @@
+#pragma once
+
+constexpr float kConstant = 2.0f;
