@@ -1,0 +1,1 @@
+"""Reading PTX and translating it to Python."""
