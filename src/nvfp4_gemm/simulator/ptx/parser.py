@@ -147,6 +147,7 @@ class _Scope(NamedTuple):
     first_instruction: int
     suffix: str  # makes the names declared in an inner scope unique
     renamed: dict[str, str]
+    first_branch_table: int
 
     def declare(self, name: str) -> str:
         if self.suffix:
@@ -175,7 +176,7 @@ def _parse_body(entry: Entry, text: str, start: int) -> int:
         elif kind == "directive":
             _parse_directive(entry, match["directive"], scopes[-1], label)
         elif match["brace"] == "{":
-            scopes.append(_Scope(len(instructions), f"${match.end()}_" if scopes else "", {}))
+            scopes.append(_Scope(len(instructions), f"${match.end()}_" if scopes else "", {}, len(entry.branch_tables)))
         elif match["brace"] == "}":
             scope = scopes.pop()
             if not scopes:
@@ -184,6 +185,8 @@ def _parse_body(entry: Entry, text: str, start: int) -> int:
             for instruction in instructions[scope.first_instruction :] if scope.renamed else ():
                 instruction.operands = scope.rename(instruction.operands)
                 instruction.guard = instruction.guard and scope.rename(instruction.guard)
+            for table in list(entry.branch_tables.values())[scope.first_branch_table :]:
+                table[:] = map(scope.rename, table)
         elif match["other"] != ";":
             raise unsupported(f"the statement after line {line}: {text[match.start() :][:60].strip()!r}")
     raise unsupported("an entry point with no closing brace")
