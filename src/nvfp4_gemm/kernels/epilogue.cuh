@@ -1,0 +1,59 @@
+// From float32 sums to output elements: one fused multiply-add and one rounding, on every kernel.
+#pragma once
+#include "problem.cuh"
+#include "ptx/half.cuh"
+
+__device__ __forceinline__ float load_factor(const Group& record, u32 expert) {
+  const float alpha = record.alpha.load(expert);
+  const float activation_global = record.activation_global.load(expert);
+  const float weight_global = record.weight_global.load(expert);
+  return __fmul_rn(__fmul_rn(alpha, activation_global), weight_global);
+}
+
+// Where the results of a tile go. Addresses are those of its first token and of row 0.
+struct Destination {
+  u64 out;
+  i64 token_stride, row_stride;
+  u64 bias;
+  i64 bias_stride;
+  u32 bias_type;
+  float factor;
+
+  __device__ __forceinline__ float load_bias(u32 row) const {
+    if (!bias) return 0.0f;
+    const u64 address = bias + bias_stride * row;
+    if (bias_type == kFloat32) return *global_pointer<const float>(address);
+    const u16 bits = *global_pointer<const u16>(address);
+    return bias_type == kFloat16 ? widen_float16(bits) : widen_bfloat16(bits);
+  }
+
+  // Whether eight rows from a multiple of eight can be stored as one 16-byte word.
+  __device__ __forceinline__ bool takes_wide_stores(ElementType type) const {
+    return type != kFloat32 && row_stride == 2 && (out | token_stride) % 16 == 0;
+  }
+};
+
+__device__ __forceinline__ Destination load_destination(const Problem& problem, u32 group, u32 first_token) {
+  const Group& record = problem.record(group);
+  const u32 expert = problem.expert(group);
+  return {record.out + problem.expert_strides.out * expert + record.out_token_stride * first_token,
+          record.out_token_stride,
+          record.out_row_stride,
+          record.bias + problem.expert_strides.bias * expert,
+          record.bias_stride,
+          record.bias_type,
+          load_factor(record, expert)};
+}
+
+__device__ __forceinline__ float finish(float sum, float factor, float bias) { return __fmaf_rn(sum, factor, bias); }
+
+__device__ __forceinline__ u32 round_pair(float first, float second, ElementType type) {
+  return type == kFloat16 ? pack_float16(first, second) : pack_bfloat16(first, second);
+}
+
+__device__ __forceinline__ void store_element(u64 address, float value, ElementType type) {
+  if (type == kFloat32)
+    *global_pointer<float>(address) = value;
+  else
+    *global_pointer<u16>(address) = round_pair(value, value, type);
+}

@@ -1,0 +1,116 @@
+// Grouped NVFP4 GEMM for sm_90a: persistent, in clusters of two CTAs.
+//
+// A cluster multiplies 256 weight rows by up to 256 tokens. Weights are wgmma's register operand and are
+// decoded on the way there; 16-bit activations are its shared-memory operand.
+//
+//   warps  role
+//   0      schedules tiles for the cluster (first CTA only)
+//   1      loads this CTA's 128 weight rows and their scales, 256 k to a stage
+//   2      loads activations, 64 or 128 k to a stage, multicast to both CTAs
+//   4-11   two math warpgroups of 64 rows each: decode, multiply, store
+//
+//   shared memory (Storage)
+//   72 KiB   weight ring, four stages
+//   134 KiB  activation ring, up to 16 stages sized by the tile
+//   16 KiB   results on their way out, half for each warpgroup
+//   5 KiB    tile queue, barriers, the scheduler's totals
+//
+//   barrier                arrivals                            waited on by
+//   weights_loaded[s]      warp 1, and the bytes               math warps
+//   weights_read[s]        8: this CTA's math warps            warp 1
+//   activations_loaded[s]  warp 2, and the bytes of both CTAs  math warps
+//   activations_read[s]    16: the math warps of both CTAs     warp 2
+//   tile_wanted            warp 1, near the end of a tile      warp 0
+//   queue                  see tile_queue.cuh
+//
+// Macros: PREPARED (weights in the fragment layout, not raw), BFLOAT16 (activations), SHARED_BYTES, TABLE_BYTES.
+#include "hopper/multiply.cuh"
+#include "hopper/producers.cuh"
+#include "hopper/store.cuh"
+
+#if BFLOAT16
+using Decoder = Bfloat16Decoder;
+#else
+using Decoder = Float16Decoder;
+#endif
+
+constexpr u32 kProducerRegisters = 56, kMathRegisters = 224;
+
+__device__ __forceinline__ void compute_tiles(const Problem& problem, Storage& storage) {
+  const u32 thread = threadIdx.x - 128;
+  Multiplier<Decoder> multiplier(storage, thread);
+  for (u32 turn = 0;; ++turn) {
+    const Tile& tile = storage.queue.await_tile(turn);
+    const u32 tokens = uniform(tile.tokens);
+    if (tokens == 0) return multiplier.close();
+    const u32 first_slab = uniform(tile.first_slab), end_slab = uniform(tile.end_slab);
+
+    if (end_slab == 0) {
+      const float zeros[Sums::kCount] = {};
+      Sums::write<0, Sums::kCount>(zeros);
+    } else {
+      if (first_slab > 0) SumHandOver::take(problem, tokens, thread);
+      multiplier.multiply(tokens, first_slab, end_slab, tile.k);
+    }
+
+    const Destination& destination = storage.queue.await_destination(turn);
+    if (end_slab < tile.slabs())
+      SumHandOver::give(problem, tokens, thread);
+    else
+      store_tile(Decoder::kShrink, tile, destination, problem.out_type, storage, thread);
+    storage.queue.finish(turn);
+  }
+}
+
+__device__ __forceinline__ void init_barriers(Storage& storage) {
+  const u32 lane = lane_index();
+  storage.queue.init(kMathWarps + 2);
+  if (lane < kWeightStages) {
+    barrier_init(shared_address(&storage.weights_loaded[lane]), 1);
+    barrier_init(shared_address(&storage.weights_read[lane]), kMathWarps);
+  }
+  if (lane < kActivationSlots) {
+    barrier_init(shared_address(&storage.activations_loaded[lane]), 1);
+    barrier_init(shared_address(&storage.activations_read[lane]), kCtas * kMathWarps);
+  }
+  if (lane == 0) barrier_init(shared_address(&storage.tile_wanted), 1);
+  fence_barrier_init();
+  __syncwarp();
+}
+
+extern "C" __global__ void __launch_bounds__(HopperPolicy::kThreads, 1)
+    hopper_gemm(const __grid_constant__ Arguments<TABLE_BYTES> arguments) {
+  Sums::declare();
+  extern __shared__ __align__(1024) u8 shared[];
+  Storage& storage = *reinterpret_cast<Storage*>(shared);
+  const Problem& problem = arguments.problem;
+  const u32 warp = warp_index();
+  if (shared_address(shared) % 1024) __trap();
+
+  if (warp == 1) init_barriers(storage);
+  cluster_arrive_relaxed();
+  // The activation decoder lets this kernel start only once all earlier work has ended. Its own output
+  // is then the one thing still to wait for, and the warp that loads it does so.
+  if (!problem.activations_are_decoded) wait_for_previous_kernel();
+  let_next_kernel_start();
+  Scheduler<HopperPolicy> scheduler(problem, storage.schedule, blockIdx.x / kCtas, gridDim.x / kCtas);
+  cluster_wait();
+
+  if (warp < 4) {
+    shrink_registers<kProducerRegisters>();
+    if (warp == 0 && cluster_rank() == 0)
+      schedule_tiles(problem, storage, scheduler);
+    else if (warp == 1)
+      load_weights(problem, storage);
+    else if (warp == 2)
+      load_activations(problem, storage);
+  } else {
+    grow_registers<kMathRegisters>();
+    compute_tiles(problem, storage);
+  }
+
+  // A CTA's shared memory must outlast its peer's arrivals.
+  __syncwarp();
+  cluster_arrive();
+  cluster_wait();
+}

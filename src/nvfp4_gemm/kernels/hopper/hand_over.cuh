@@ -1,0 +1,62 @@
+// Passes the float32 sums of a tile that the scheduler cut, from one worker to the next.
+//
+// Counter w + 1 guards what worker w gives (counter 0 is the scheduler's). Each giving warp adds one,
+// and so does the taker, which wraps it back to zero. A taker that runs out of patience computes the
+// whole tile itself, to the same bits, so no CTA depends on another being resident.
+#pragma once
+#include "problem.cuh"
+#include "ptx/warp.cuh"
+#include "ptx/wgmma.cuh"
+
+template <u32 kCtas, u32 kThreadsPerCta>
+struct HandOver {
+  static constexpr u32 kGivingWarps = kCtas * kThreadsPerCta / 32;
+
+  // Called by one warp of the taking worker. If true, the sums may be read once it has told the others.
+  static __device__ __forceinline__ bool await(const Problem& problem, u32 worker) {
+    u32 is_ready = false;
+    if (lane_index() == 0) {
+      u32* counter = global_pointer<u32>(problem.counters) + worker;
+      for (u32 poll = 0; poll < problem.patience; ++poll) {
+        is_ready = load_acquire(counter) == kGivingWarps;
+        if (is_ready) break;
+        __nanosleep(100);
+      }
+      atomicInc(counter, kGivingWarps);
+    }
+    is_ready = uniform(is_ready);
+    __syncwarp();
+    fence_cluster();
+    return is_ready;
+  }
+
+  static __device__ __forceinline__ void give(const Problem& problem, u32 tokens, u32 thread) {
+    float4* slot = slot_of(problem, blockIdx.x, thread);
+    float sums[Sums::kCount];
+    Sums::read<0, Sums::kCount>(sums);
+#pragma unroll
+    for (u32 i = 0; i < Sums::kCount / 4; ++i)
+      if (i * 8 < tokens)
+        __stcg(slot + i * kThreadsPerCta, float4{sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]});
+    __syncwarp();
+    if (lane_index() == 0) count_release(global_pointer<u32>(problem.counters) + blockIdx.x / kCtas + 1, kGivingWarps);
+  }
+
+  static __device__ __forceinline__ void take(const Problem& problem, u32 tokens, u32 thread) {
+    const float4* slot = slot_of(problem, blockIdx.x - kCtas, thread);
+    float sums[Sums::kCount];
+#pragma unroll
+    for (u32 i = 0; i < Sums::kCount / 4; ++i) {
+      const float4 four = i * 8 < tokens ? __ldcg(slot + i * kThreadsPerCta) : float4{};
+      sums[4 * i] = four.x, sums[4 * i + 1] = four.y, sums[4 * i + 2] = four.z, sums[4 * i + 3] = four.w;
+    }
+    Sums::write<0, Sums::kCount>(sums);
+  }
+
+ private:
+  // A thread holds four sums for every eight tokens.
+  static __device__ __forceinline__ float4* slot_of(const Problem& problem, u32 cta, u32 thread) {
+    return global_pointer<float4>(problem.partial_sums) + cta * (problem.partial_sum_width / 8) * kThreadsPerCta +
+           thread;
+  }
+};

@@ -1,0 +1,83 @@
+// The Hopper kernel's sizes, costs and shared memory.
+#pragma once
+#include "hopper/hand_over.cuh"
+#include "scheduler.cuh"
+#include "tile_queue.cuh"
+
+constexpr u32 kCtas = 2;
+constexpr u32 kCtaRows = kAtomRows;
+constexpr u32 kMathWarps = 8;
+constexpr u32 kMathThreads = 32 * kMathWarps;
+constexpr u32 kWeightStages = 4;
+constexpr u32 kWeightStageBytes = kBlockSlabs * kPieceBytes;
+constexpr u32 kRawScalesOffset = kBlockSlabs * kPieceDataBytes;  // raw weights: all the data, then the atoms
+constexpr u32 kTokenBytes = 2 * kSlabK;
+constexpr u32 kActivationSlots = 16;
+constexpr u32 kActivationRingBytes = 134 * 1024;
+constexpr u32 kTallBoxTokens = 32, kShortBoxTokens = 8;
+constexpr u32 kStagedTokens = 32;
+constexpr u32 kStoreBarriers = 1, kTurnBarriers = 3;  // named barriers, one of each for each math warpgroup
+
+// Costs count the time in which the tensor cores multiply one token by 128 rows and 256 k: 16 cycles.
+struct HopperPolicy {
+  static constexpr u32 kThreads = kMathThreads + 128;
+  static constexpr u32 kTileRows = kCtas * kCtaRows;
+  static constexpr u32 kTokenStep = kWidthStep, kNarrowest = 32, kWidest = 256;
+  static constexpr bool kSharesByCost = true;
+  static constexpr u32 kHandOverCost = 200;
+  static constexpr u32 kDecodeCost = 8, kLeastBlockCost = 80, kStartCost = 40;
+
+  static __device__ __forceinline__ u32 block_cost(u32 width) { return max(width + kDecodeCost, kLeastBlockCost); }
+  static __device__ __forceinline__ u32 tile_cost(u32 width) { return kStartCost + width / 2; }
+  static __device__ __forceinline__ float width_for(float cost, u32 blocks) {
+    return __fdividef(cost - kStartCost - blocks * kDecodeCost, blocks + 0.5f);
+  }
+};
+
+using SumHandOver = HandOver<kCtas, kMathThreads>;
+
+struct Tile {
+  u32 tokens;  // zero ends the kernel
+  u32 first_slab, end_slab, k;
+  u32 first_row, rows;
+  u32 weight_map, expert;
+  u64 weights;  // prepared weights, or the scales of raw ones
+  u32 rereads_weights;
+  u32 activation_map;
+  u32 activation_row, activation_matrix;  // TMA coordinates of the first token at k = 0
+  u32 rows_per_slab;                      // of decoded activations, whose slabs lie one below the other
+  u32 unused;
+
+  __device__ __forceinline__ u32 slabs() const { return ceil_div(k, kSlabK); }
+};
+
+struct Storage {
+  u8 weights[kWeightStages][kWeightStageBytes];
+  u8 activations[kActivationRingBytes];
+  u8 results[kMathWarps / 4][2][kStagedTokens * 128];
+  TileQueue<Tile, kCtas> queue;
+  u64 weights_loaded[kWeightStages], weights_read[kWeightStages];
+  u64 activations_loaded[kActivationSlots], activations_read[kActivationSlots];
+  u64 tile_wanted;
+  ScheduleStorage<HopperPolicy> schedule;
+};
+static_assert(kWeightStageBytes % 1024 == 0 && kActivationRingBytes % 1024 == 0, "the swizzle repeats at 1 KiB");
+static_assert(sizeof(Storage) <= SHARED_BYTES);
+
+// A stage of activations is as large as its tile needs, so narrow tiles have more of them in flight.
+// The loading warp and the math warps each keep one of these, and so agree on where a stage lies.
+struct ActivationRing {
+  u32 turn = 0;
+  u32 end = 0;
+
+  static __device__ constexpr u32 stage_slabs(u32 width) { return width <= kWidestForTwoSlabs ? 2 : 1; }
+  static __device__ __forceinline__ u32 slot(u32 turn) { return turn % kActivationSlots; }
+  static __device__ __forceinline__ u32 parity(u32 turn) { return turn / kActivationSlots % 2; }
+
+  // Returns the next stage's offset. A stage never wraps; the ring's last bytes are skipped instead.
+  __device__ __forceinline__ u32 place(u32 bytes) {
+    const u32 offset = end + bytes > kActivationRingBytes ? 0 : end;
+    end = offset + bytes;
+    return offset;
+  }
+};

@@ -1,0 +1,104 @@
+// What the host tells a GEMM kernel. planning/records.py packs these structs.
+//
+// M is called tokens and N rows (of the weights), because the instructions swap the two operands.
+#pragma once
+#include "formats.cuh"
+#include "ptx/memory.cuh"
+#include "ptx/tma.cuh"
+
+enum ElementType : u32 { kFloat16, kBfloat16, kFloat32 };
+
+enum Form : u32 {
+  kListed,   // one record for each group, with its own sizes
+  kOffsets,  // one record; expert e has the tokens from sizes[e] up to sizes[e + 1]
+  kCounts,   // one record; expert e has the first sizes[e] tokens of its own matrix
+};
+
+// A float32 that the host knew, or that lies in device memory with one for each expert.
+struct Scalar {
+  u64 address;
+  float value;
+  i32 expert_stride;
+
+  __device__ __forceinline__ float load(u32 expert) const {
+    return address ? *global_pointer<const float>(address + i64(expert_stride) * expert) : value;
+  }
+};
+
+// Strides count bytes.
+struct alignas(16) Group {
+  u32 tokens, rows, k;
+  u32 first_decode_unit;  // of the activation decoder's grid
+  u32 first_decoded_row;  // in its output, which holds 64 k of all this group's tokens, then the next 64 k
+  u32 weight_map, activation_map;
+  u32 bias_type;
+  u64 weights, weight_scales;
+  u64 activations, activation_scales;
+  i64 activation_stride;
+  i64 activation_scale_stride;  // kBlockedScales for the blocked layout
+  u64 out;
+  i64 out_token_stride, out_row_stride;
+  u64 bias;
+  i64 bias_stride;
+  u64 unused;
+  Scalar alpha, activation_global, weight_global;
+};
+
+constexpr i64 kBlockedScales = -(1ll << 62);
+
+// Bytes from one expert to the next. Zero where the experts share a matrix, and in the listed form.
+struct ExpertStrides {
+  i64 weights, weight_scales, activations, activation_scales, out, bias;
+};
+
+struct alignas(64) Problem {
+  u64 table;  // tensor maps, then groups; zero if the table follows this struct in the parameters
+  u64 sizes;
+  u64 counters;  // the scheduler's; zero before and after every launch
+  u64 partial_sums;
+  ExpertStrides expert_strides;
+  u32 map_count, group_count;
+  Form form;
+  ElementType out_type;
+  u32 activations_are_decoded;
+  u32 partial_sum_width;  // tokens that each CTA's share of `partial_sums` holds
+  u32 cached_activation_kib;  // up to this size, activations stay in L2 in whatever order tiles run
+  u32 patience;  // polls of a counter before a CTA stops waiting for partial sums and computes them itself
+  i32 size_stride;
+
+  __device__ __forceinline__ const TensorMap* maps() const {
+    return reinterpret_cast<const TensorMap*>(table ? table : reinterpret_cast<u64>(this + 1));
+  }
+  __device__ __forceinline__ const Group& record(u32 group) const {
+    return reinterpret_cast<const Group*>(maps() + map_count)[form == kListed ? group : 0];
+  }
+  __device__ __forceinline__ u32 expert(u32 group) const { return form == kListed ? 0 : group; }
+
+  // Clamped, so that no content of `sizes` leads outside the arrays.
+  __device__ __forceinline__ u32 size(u32 index, u32 most) const {
+    return min(u32(max(*global_pointer<const i32>(sizes + i64(size_stride) * index), 0)), most);
+  }
+};
+
+template <u32 kTableBytes>
+struct Arguments {
+  Problem problem;
+  u8 table[kTableBytes];
+};
+
+// The tokens and sizes of one group.
+struct Extent {
+  u32 first_token, tokens, rows, k;
+};
+
+__device__ __forceinline__ Extent load_extent(const Problem& problem, u32 group) {
+  const uint4 sizes = *reinterpret_cast<const uint4*>(&problem.record(group));
+  Extent extent{0, sizes.x, sizes.y, sizes.z};
+  if (problem.form == kOffsets) {
+    extent.first_token = problem.size(group, sizes.x);
+    extent.tokens = max(problem.size(group + 1, sizes.x), extent.first_token) - extent.first_token;
+  } else if (problem.form == kCounts) {
+    extent.tokens = problem.size(group, sizes.x);
+  }
+  return extent;
+}

@@ -1,0 +1,81 @@
+// Loads, stores and fences that C++ cannot spell. Shared memory is named by 32-bit addresses.
+#pragma once
+#include "integers.cuh"
+
+__device__ __forceinline__ u32 shared_address(const void* pointer) {
+  return static_cast<u32>(__cvta_generic_to_shared(pointer));
+}
+
+// The same shared address in another CTA of the cluster.
+__device__ __forceinline__ u32 in_cta(u32 address, u32 rank) {
+  u32 mapped;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+  return mapped;
+}
+
+__device__ __forceinline__ u32 load_shared_word(u32 address) {
+  u32 word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+
+__device__ __forceinline__ uint2 load_shared_pair(u32 address) {
+  uint2 words;
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(words.x), "=r"(words.y) : "r"(address) : "memory");
+  return words;
+}
+
+__device__ __forceinline__ uint4 load_shared_quad(u32 address) {
+  uint4 words;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(address)
+               : "memory");
+  return words;
+}
+
+// Stores four 8 x 8 matrices of 16-bit values, transposed. Lane l names row l % 8 of matrix l / 8.
+__device__ __forceinline__ void store_matrices_transposed(u32 address, uint4 matrices) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(matrices.x), "r"(matrices.y), "r"(matrices.z), "r"(matrices.w)
+               : "memory");
+}
+
+// Stores into a CTA of the cluster, and credits the bytes to a barrier there.
+__device__ __forceinline__ void store_remote(u32 address, uint4 words, u32 barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+                   address),
+               "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(barrier)
+               : "memory");
+}
+
+__device__ __forceinline__ u32 load_acquire(const u32* address) {
+  u32 value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+
+// Adds one, and wraps from `last` to zero.
+__device__ __forceinline__ void count_release(u32* address, u32 last) {
+  asm volatile("red.release.gpu.global.inc.u32 [%0], %1;" ::"l"(address), "r"(last) : "memory");
+}
+
+__device__ __forceinline__ void fence_cluster() { asm volatile("fence.acq_rel.cluster;" ::: "memory"); }
+
+// Orders this thread's ordinary shared accesses before later ones by TMA or the tensor cores.
+__device__ __forceinline__ void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Stops the compiler from computing a whole series of addresses ahead, in registers that are not free.
+__device__ __forceinline__ u64 opaque(u64 address) {
+  asm volatile("" : "+l"(address));
+  return address;
+}
+
+// Lets ptxas use global instructions on an address that came out of a table.
+// `__cvta_global_to_generic` would say the same, but NVRTC 13.0 can loop forever on it.
+template <class T>
+__device__ __forceinline__ T* global_pointer(u64 address) {
+  T* pointer = reinterpret_cast<T*>(address);
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}

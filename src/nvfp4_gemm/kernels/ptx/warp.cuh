@@ -1,0 +1,48 @@
+// Warps, their registers, and their place in the cluster and the stream.
+#pragma once
+#include "integers.cuh"
+
+constexpr u32 kAllLanes = 0xFFFFFFFFu;
+
+__device__ __forceinline__ u32 lane_index() { return threadIdx.x % 32; }
+
+// Tells ptxas that a value is the same in every lane, so that it may live in a uniform register.
+__device__ __forceinline__ u32 uniform(u32 value) { return __shfl_sync(kAllLanes, value, 0); }
+
+__device__ __forceinline__ u32 warp_index() { return uniform(threadIdx.x / 32); }
+
+// True in one lane of a converged warp, the same lane every time.
+__device__ __forceinline__ bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+__device__ __forceinline__ u32 cluster_rank() {
+  u32 rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+template <u32 kRegisters>
+__device__ __forceinline__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <u32 kRegisters>
+__device__ __forceinline__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Programmatic dependent launch. Before sm_90 a kernel starts only when the previous one has ended.
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}

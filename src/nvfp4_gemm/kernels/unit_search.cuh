@@ -1,0 +1,17 @@
+// Finds which entry of a table a CTA works on, when one grid serves them all.
+#pragma once
+#include "ptx/warp.cuh"
+
+// The last entry whose first unit is at most `unit`. Each round of the whole warp narrows it 32 times.
+template <class FirstUnit>
+__device__ __forceinline__ u32 find_entry(u32 entries, u32 unit, FirstUnit first_unit_of) {
+  u32 first = 0;
+  while (entries > 1) {
+    const u32 step = ceil_div(entries, 32), offset = lane_index() * step;
+    const bool reached = offset < entries && first_unit_of(first + offset) <= unit;
+    const u32 skipped = (__popc(__ballot_sync(kAllLanes, reached)) - 1) * step;
+    first += skipped;
+    entries = min(step, entries - skipped);
+  }
+  return first;
+}
