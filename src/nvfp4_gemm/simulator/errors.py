@@ -20,7 +20,7 @@ WAIVABLE_CHECKS = {
     "shared-race": "conflicting accesses to shared memory with nothing to order them",
     "global-race": "an access to global memory that is not ordered after another warp's write",
     "tensor-race": "conflicting accesses to tensor memory with nothing to order them",
-    "proxy-fence": "an asynchronous access after an ordinary write with no `fence.proxy.async` between",
+    "proxy-fence": "an asynchronous access after an ordinary one, with no `fence.proxy.async` between",
     "tensormap-fence": "a tensor map in global memory that the CTA has not acquired",
     "tcgen05-fence-before": "tensor memory handed over with no `tcgen05.fence::before_thread_sync`",
     "tcgen05-fence-after": "tensor memory taken over with no `tcgen05.fence::after_thread_sync`",

@@ -12,7 +12,7 @@ from nvfp4_gemm.simulator.instructions.operands import width
 from nvfp4_gemm.simulator.machine.addressing import Form, reach
 from nvfp4_gemm.simulator.machine.copy_groups import PendingCopy
 from nvfp4_gemm.simulator.machine.history import Access, Kind
-from nvfp4_gemm.simulator.machine.knowledge import Knowledge
+from nvfp4_gemm.simulator.machine.knowledge import Knowledge, Scope
 from nvfp4_gemm.simulator.machine.lanes import (
     WARP_SIZE,
     Array,
@@ -114,11 +114,9 @@ def _translate_arrive(e: Emitter) -> None:
     e.perform(_arrive_later, *barrier_operand(e, e.arguments(1)[0]), bool(e.take("noinc")))
 
 
-def _announce_store(barrier: Mbarrier, event: int, nbytes: int) -> None:
-    """The signal releases this one store, at cluster scope."""
+def _announce_store(barrier: Mbarrier, released: Knowledge, nbytes: int) -> None:
     barrier.far = barrier.far or Knowledge()
-    barrier.far.finished |= event
-    barrier.far.visible |= event
+    barrier.far.join(released)
     barrier.add_bytes(-nbytes)
 
 
@@ -137,7 +135,11 @@ def _store(
         for target in reach(warp, group, form, address, 0, access):
             target.write(data)
         nbytes = group.bit_count() * form.element_bytes * form.length
-        warp.cluster.defer(access, partial(_announce_store, barrier, access.event, nbytes))
+        # The signal releases this one store at cluster scope, and whatever a fence has released before it.
+        released = Knowledge()
+        released.finished = released.visible = access.event
+        warp.publish(released, releases=False, reach=Scope.CLUSTER)
+        warp.cluster.defer(access, partial(_announce_store, barrier, released, nbytes))
 
 
 @instruction("st.async")

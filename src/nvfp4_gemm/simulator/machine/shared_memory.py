@@ -68,14 +68,21 @@ class SharedMemory:
     def note_write(self, footprint: Footprint, access: Access) -> None:
         if access.warp.cta is not self.cta or access.kind is Kind.ASYNC:
             self.cta.visit(access)
-        reads, writes = self.history.write(footprint, access, access.warp.known.finished)
+        warp, known = access.warp, access.warp.known
+        settled = known.shared_proxy if access.kind is Kind.ASYNC else known.finished
+        reads, writes = self.history.write(footprint, access, settled)
         for earlier in writes:
             if earlier.kind is Kind.BARRIER:
                 raise SimulationError("mbarrier", f"this overwrites a live mbarrier: {earlier}")
             self._check_after_write(access, earlier)
         for earlier in reads:
-            if not (earlier.kind is access.kind is Kind.ATOMIC):
-                access.warp.report("shared-race", f"this overwrites bytes that may yet be read by {earlier}")
+            if earlier.event & known.finished:
+                if earlier.kind is not Kind.ASYNC:
+                    warp.report(
+                        "proxy-fence", f"no fence.proxy.async has followed the read that is {earlier}"
+                    )
+            elif not (earlier.kind is access.kind is Kind.ATOMIC):
+                warp.report("shared-race", f"this overwrites bytes that may yet be read by {earlier}")
 
     def _check_after_write(self, access: Access, earlier: Access) -> None:
         warp, event = access.warp, earlier.event

@@ -176,7 +176,9 @@ def _parse_body(entry: Entry, text: str, start: int) -> int:
         elif kind == "directive":
             _parse_directive(entry, match["directive"], scopes[-1], label)
         elif match["brace"] == "{":
-            scopes.append(_Scope(len(instructions), f"${match.end()}_" if scopes else "", {}, len(entry.branch_tables)))
+            scopes.append(
+                _Scope(len(instructions), f"${match.end()}_" if scopes else "", {}, len(entry.branch_tables))
+            )
         elif match["brace"] == "}":
             scope = scopes.pop()
             if not scopes:
