@@ -1,1 +1,42 @@
 """Grouped NVFP4 GEMM for Mixture-of-Experts models."""
+
+from nvfp4_gemm import leaderboard
+from nvfp4_gemm.compiler import use_prebuilt
+from nvfp4_gemm.gemm import (
+    Support,
+    expert_gemm,
+    grouped_gemm,
+    masked_gemm,
+    plan_expert_gemm,
+    plan_grouped_gemm,
+    plan_masked_gemm,
+    supports,
+)
+from nvfp4_gemm.plan import Plan
+from nvfp4_gemm.prepared import PreparedWeights
+from nvfp4_gemm.quantization import dequantize, quantize
+from nvfp4_gemm.runtime.driver import CudaError, NoGpuError
+from nvfp4_gemm.simulator import SimulationError, Simulator
+from nvfp4_gemm.tensor import NVFP4Tensor
+
+__all__ = [
+    "CudaError",
+    "NVFP4Tensor",
+    "NoGpuError",
+    "Plan",
+    "PreparedWeights",
+    "SimulationError",
+    "Simulator",
+    "Support",
+    "dequantize",
+    "expert_gemm",
+    "grouped_gemm",
+    "leaderboard",
+    "masked_gemm",
+    "plan_expert_gemm",
+    "plan_grouped_gemm",
+    "plan_masked_gemm",
+    "quantize",
+    "supports",
+    "use_prebuilt",
+]

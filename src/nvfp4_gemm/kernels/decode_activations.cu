@@ -10,7 +10,7 @@
 constexpr u32 kSlabWords = kSlabK / 8;
 
 extern "C" __global__ void __launch_bounds__(UNIT_TOKENS* kSlabWords)
-    decode_activations(const __grid_constant__ Arguments<TABLE_BYTES> arguments, u64 decoded) {
+    decode_activations(const __grid_constant__ Arguments<TABLE_BYTES> arguments) {
   const Problem& problem = arguments.problem;
   if (problem.table) wait_for_previous_kernel();  // which may have written it
   const u32 records = problem.form == kListed ? problem.group_count : 1;
@@ -34,7 +34,7 @@ extern "C" __global__ void __launch_bounds__(UNIT_TOKENS* kSlabWords)
                                               problem.expert_strides.activation_scales * matrix) +
                      (is_blocked ? i64(blocked_scale_offset(token, first_word / 2, slabs))
                                  : record.activation_scale_stride * token + first_word / 2);
-  uint4* out = global_pointer<uint4>(decoded) + word +
+  uint4* out = global_pointer<uint4>(problem.decoded) + word +
                (record.first_decoded_row + u64(matrix * slabs + first_slab) * tokens + token) * kSlabWords;
 
   // In this order: the GEMM takes its own start as proof that everything before this kernel has ended.

@@ -40,7 +40,6 @@ struct alignas(16) Group {
   i64 out_token_stride, out_row_stride;
   u64 bias;
   i64 bias_stride;
-  u64 unused;
   Scalar alpha, activation_global, weight_global;
 };
 
@@ -56,15 +55,15 @@ struct alignas(64) Problem {
   u64 sizes;
   u64 counters;  // the scheduler's; zero before and after every launch
   u64 partial_sums;
+  u64 decoded;  // the activation decoder's output; zero if the activations are used as given
   ExpertStrides expert_strides;
   u32 map_count, group_count;
   Form form;
   ElementType out_type;
-  u32 activations_are_decoded;
   u32 partial_sum_width;  // tokens that each CTA's share of `partial_sums` holds
   u32 cached_activation_kib;  // up to this size, activations stay in L2 in whatever order tiles run
   u32 patience;  // polls of a counter before a CTA stops waiting for partial sums and computes them itself
-  i32 size_stride;
+  i64 size_stride;
 
   __device__ __forceinline__ const TensorMap* maps() const {
     return reinterpret_cast<const TensorMap*>(table ? table : reinterpret_cast<u64>(this + 1));
@@ -76,7 +75,7 @@ struct alignas(64) Problem {
 
   // Clamped, so that no content of `sizes` leads outside the arrays.
   __device__ __forceinline__ u32 size(u32 index, u32 most) const {
-    return min(u32(max(*global_pointer<const i32>(sizes + i64(size_stride) * index), 0)), most);
+    return min(u32(max(*global_pointer<const i32>(sizes + size_stride * index), 0)), most);
   }
 };
 

@@ -12,11 +12,14 @@
 //              the next worker, which computes the rest last. The sums pass through the same additions
 //              in the same order as in an uncut tile, so no cut changes a bit of the result.
 //
-// A policy gives kThreads, kTileRows, kTokenStep, kNarrowest and kWidest (tokens), kSharesByCost, and
-// block_cost(width) and tile_cost(width): the time of 256 k, and of starting and storing a tile.
+// A policy gives kThreads, kTileRows, kTokenStep, kNarrowest and kWidest (tokens), kBestSharing (the last of
+// those ways that the kernel implements), and costs in any one unit: block_cost(width) for 256 k,
+// tile_cost(width) for starting and storing a tile, their inverse width_for(cost, blocks), and kHandOverCost.
 #pragma once
 #include "problem.cuh"
 #include "ptx/warp.cuh"
+
+enum Sharing : u32 { kInTurn, kOnDemand, kByCost };
 
 // A tile, or the blocks of k on one side of a cut.
 struct Assignment {
@@ -56,9 +59,9 @@ class Scheduler {
     const u32 dearest = totals.z;
     const bool many_waves = estimate.x > 3.0f * workers * dearest;
     const bool costs_fit = estimate.x < float(1u << 28);
-    if (!Policy::kSharesByCost || tiles_ <= workers)
+    if (Policy::kBestSharing == kInTurn || tiles_ <= workers)
       sharing_ = kInTurn;
-    else if (!costs_fit || (many_waves && estimate.y > problem.cached_activation_kib))
+    else if (Policy::kBestSharing == kOnDemand || !costs_fit || (many_waves && estimate.y > problem.cached_activation_kib))
       sharing_ = kOnDemand;
     else
       sharing_ = kByCost;
@@ -70,7 +73,7 @@ class Scheduler {
     const bool is_first = !started_;
     started_ = true;
     u32 first_block = 0, end_block = kAllBlocks;
-    if (Policy::kSharesByCost && sharing_ == kByCost) {
+    if (Policy::kBestSharing == kByCost && sharing_ == kByCost) {
       if (is_first) {
         start_ = cut(worker_);
         const Cut end = cut(worker_ + 1);
@@ -80,7 +83,7 @@ class Scheduler {
       if (tile_ <= start_.tile) return false;
       if (--tile_ == start_.tile) first_block = start_.block;
     } else {
-      tile_ = is_first ? worker_ : Policy::kSharesByCost && sharing_ == kOnDemand ? claim() : tile_ + workers_;
+      tile_ = is_first ? worker_ : Policy::kBestSharing == kInTurn || sharing_ == kInTurn ? tile_ + workers_ : claim();
       if (tile_ >= tiles_) return false;
     }
 
@@ -103,7 +106,6 @@ class Scheduler {
   }
 
  private:
-  enum Sharing : u32 { kInTurn, kOnDemand, kByCost };
   static constexpr u32 kAllBlocks = ~0u;
 
   struct Tiling {

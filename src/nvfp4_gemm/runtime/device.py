@@ -1,6 +1,7 @@
 """What the library needs from a GPU. The CUDA driver and the simulator both provide it."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -65,6 +66,7 @@ class Device(ABC):
     """Memory, tensor maps and kernel launches. Work is ordered by the stream it is given."""
 
     facts: DeviceFacts
+    gpu: int | None = None  # the CUDA ordinal, if other libraries' arrays can live here
 
     @abstractmethod
     def allocate(self, nbytes: int, stream: Stream) -> Buffer:
@@ -94,10 +96,20 @@ class Device(ABC):
     def launch(self, kernel: Kernel, shape: LaunchShape, parameters: bytes, stream: Stream) -> None:
         """Queue a kernel. `parameters` is its whole parameter block, laid out as in C."""
 
-    def stream(self, requested: object) -> Stream:
-        """Resolve a caller's `stream=` argument. A device that runs work in call order has none."""
+    # The defaults below suit a device that runs all work in call order.
+
+    def zero(self, address: int, nbytes: int, stream: Stream) -> None:
+        """Set bytes to zero."""
+        self.write(address, np.zeros(nbytes, np.uint8), stream)
+
+    def activated(self) -> AbstractContextManager[object]:
+        """Return the context in which this thread may call the other methods."""
+        return nullcontext()
+
+    def stream(self, requested: object, follow_torch: bool = False) -> Stream:
+        """Resolve a caller's `stream=`. None is CuPy's current stream, or torch's if `follow_torch`."""
         if requested is not None:
-            raise ValueError(f"stream={requested!r} was given, but {self.facts.name} has no streams. Omit it.")
+            raise ValueError(f"stream={requested!r} was given, but a {self.facts.name} has none. Omit it.")
         return None
 
     def is_capturing(self, stream: Stream) -> bool:
@@ -106,3 +118,13 @@ class Device(ABC):
 
     def order(self, earlier: Stream, later: Stream) -> None:  # noqa: B027
         """Make `later` wait for what `earlier` holds now, without blocking the host."""
+
+    def synchronize(self, stream: Stream) -> None:  # noqa: B027
+        """Wait until the stream's work has ended."""
+
+    def borrow(self, nbytes: int, stream: Stream) -> Buffer:
+        """Return memory for the work queued on `stream` until `give_back`. It may be used under capture."""
+        return self.allocate(nbytes, stream)
+
+    def give_back(self, buffer: Buffer, stream: Stream) -> None:  # noqa: B027
+        """End a loan, in stream order."""

@@ -91,7 +91,7 @@ extern "C" __global__ void __launch_bounds__(HopperPolicy::kThreads, 1)
   cluster_arrive_relaxed();
   // The activation decoder lets this kernel start only once all earlier work has ended. Its own output
   // is then the one thing still to wait for, and the warp that loads it does so.
-  if (!problem.activations_are_decoded) wait_for_previous_kernel();
+  if (!problem.decoded) wait_for_previous_kernel();
   let_next_kernel_start();
   Scheduler<HopperPolicy> scheduler(problem, storage.schedule, blockIdx.x / kCtas, gridDim.x / kCtas);
   cluster_wait();

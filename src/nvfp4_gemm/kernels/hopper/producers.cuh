@@ -20,7 +20,7 @@ __device__ __forceinline__ Tile describe_tile(const Problem& problem, const Assi
   tile.activation_map = record.activation_map;
   tile.activation_row = assignment.first_token;
   const u32 matrix = problem.form == kCounts ? expert : 0;
-  if (problem.activations_are_decoded) {
+  if (problem.decoded) {
     tile.activation_row += record.first_decoded_row + matrix * record.tokens * tile.slabs();
     tile.rows_per_slab = record.tokens;
   } else {

@@ -23,7 +23,7 @@ struct HopperPolicy {
   static constexpr u32 kThreads = kMathThreads + 128;
   static constexpr u32 kTileRows = kCtas * kCtaRows;
   static constexpr u32 kTokenStep = kWidthStep, kNarrowest = 32, kWidest = 256;
-  static constexpr bool kSharesByCost = true;
+  static constexpr Sharing kBestSharing = kByCost;
   static constexpr u32 kHandOverCost = 200;
   static constexpr u32 kDecodeCost = 8, kLeastBlockCost = 80, kStartCost = 40;
 

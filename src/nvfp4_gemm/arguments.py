@@ -1,0 +1,95 @@
+"""Turns the small arguments of public functions into what planning takes."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nvfp4_gemm.execution import Arrays
+from nvfp4_gemm.planning.problem import FLOAT_TYPES, Scalar
+from nvfp4_gemm.runtime.arrays import Array, as_array, is_array
+
+_REAL_TYPES = ("float", "bfloat", "int", "uint")
+
+
+def float_type(dtype: Any, name: str) -> str:
+    """Return the name of a float16, bfloat16 or float32 dtype of NumPy, CuPy, torch or JAX."""
+    text = str(dtype).removeprefix("torch.")
+    if text not in FLOAT_TYPES:
+        try:
+            text = np.dtype(dtype).name
+        except TypeError:
+            pass
+    if text not in FLOAT_TYPES:
+        raise TypeError(f"{name}={dtype!r} is not supported. Use one of {', '.join(FLOAT_TYPES)}.")
+    return text
+
+
+def float_array(value: Any, name: str) -> Array:
+    """Describe an array of real numbers. On the host, a list or a wider type is copied to float32."""
+    if not is_array(value):
+        try:
+            value = np.asarray(value)
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"{name} cannot be read as numbers ({error}). Pass one array.") from error
+    array = as_array(value, name)
+    if not array.dtype.startswith(_REAL_TYPES) or array.item_bytes == 1:
+        raise TypeError(f"{name} has dtype {array.dtype}; it must hold real numbers. Pass float32 values.")
+    if array.place is None and array.dtype not in FLOAT_TYPES:
+        return as_array(array.on_host().astype(np.float32), name)
+    return array
+
+
+def factor(value: Any, name: str) -> float | Array:
+    """Read a multiplier: None for 1, a number, or an array. One on the host comes back as float32."""
+    if value is None:
+        return 1.0
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return float(value)
+    array = float_array(value, name)
+    if array.place is None and array.dtype != "float32":
+        return as_array(array.on_host().astype(np.float32), name)
+    return array
+
+
+def add_factor(arrays: Arrays, value: float | Array, name: str) -> Scalar:
+    return value if isinstance(value, float) else arrays.add(value, name)
+
+
+def one_for_each(values: Any, name: str, count: int) -> Sequence[Any]:
+    """Check that an argument is a list with an entry for each group."""
+    if not isinstance(values, list | tuple):
+        raise TypeError(
+            f"{name} is a {type(values).__name__}; it must be a list with one entry for each group. "
+            "Wrap a single one in [ ]."
+        )
+    if len(values) != count:
+        raise ValueError(
+            f"{name} has {len(values)} entries, but there are {count} groups. Give one for each."
+        )
+    return values
+
+
+def host_sizes(values: Any, name: str, most: int, rises: bool) -> Array:
+    """Describe offsets or counts. Those on the host are checked, and copied to int32 if they are not."""
+    array = as_array(values if is_array(values) else np.asarray(values), name)
+    if array.place is not None:
+        return array
+    if not array.dtype.startswith(("int", "uint")) and 0 not in array.shape:
+        raise TypeError(f"{name} has dtype {array.dtype}; it must hold integers. Cast it to int32.")
+    sizes = array.on_host().view(array.dtype)
+    if sizes.ndim != 1:
+        raise ValueError(f"{name} has shape {sizes.shape}; it must have one axis. Flatten it.")
+    if len(outside := np.flatnonzero((sizes < 0) | (sizes > most))):
+        index = outside[0]
+        raise ValueError(
+            f"{name}[{index}] is {sizes[index]}; it must be from 0 to {most}, the rows there are."
+        )
+    if rises and len(falls := np.flatnonzero(sizes[1:] < sizes[:-1])):
+        index = falls[0] + 1
+        raise ValueError(
+            f"{name}[{index}] is {sizes[index]}, below the {sizes[index - 1]} before it; {name} must not "
+            "decrease. Pass the running total of the group sizes."
+        )
+    return array if array.dtype == "int32" else as_array(sizes.astype(np.int32), name)

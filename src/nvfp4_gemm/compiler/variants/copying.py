@@ -1,0 +1,20 @@
+"""The small kernels that move operands between layouts."""
+
+from nvfp4_gemm.compiler.variants.variant import TABLE_BYTES, Variant
+
+DECODE_ACTIVATIONS = Variant(
+    "decode_activations",
+    "decode_activations.cu",
+    "decode_activations",
+    defines=(("UNIT_TOKENS", 16), ("UNIT_SLABS", 8), ("TABLE_BYTES", TABLE_BYTES)),
+    runs_beside_gemm=True,
+)
+REARRANGE = Variant(
+    "rearrange",
+    "rearrange.cu",
+    "rearrange",
+    defines=(("THREADS", 256), ("ITEMS_PER_THREAD", 4), ("TABLE_BYTES", TABLE_BYTES)),
+)
+WRITE_BYTES = Variant("write_bytes", "write_bytes.cu", "write_bytes", defines=(("TABLE_BYTES", TABLE_BYTES),))
+
+VARIANTS = (DECODE_ACTIVATIONS, REARRANGE, WRITE_BYTES)

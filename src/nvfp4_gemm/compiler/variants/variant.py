@@ -1,0 +1,36 @@
+"""What a kernel build is, and the architectures there are."""
+
+from dataclasses import dataclass
+
+ARCHITECTURES = (
+    "sm_80",
+    "sm_86",
+    "sm_89",
+    "sm_90a",
+    "sm_100a",
+    "sm_103a",
+    "sm_110",
+    "sm_120",
+    "sm_121",
+)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One entry point of one source file under one set of macro definitions."""
+
+    name: str
+    source: str  # relative to the kernels folder
+    entry: str
+    architectures: tuple[str, ...] = ARCHITECTURES
+    defines: tuple[tuple[str, int], ...] = ()
+    shared_bytes: int = 0  # dynamic shared memory of every launch
+    runs_beside_gemm: bool = False  # it is still on the SMs when a GEMM kernel starts
+
+    def constant(self, name: str) -> int:
+        """Return a macro's value, so that the host and the kernel share one definition of it."""
+        return dict(self.defines)[name]
+
+
+# Tables up to this size travel in the kernel's parameters, which then stay under 4 KiB.
+TABLE_BYTES = 3840

@@ -1,0 +1,121 @@
+"""A GEMM call on its way to the device: run once, or kept as a plan."""
+
+from typing import Any
+
+import numpy as np
+
+from nvfp4_gemm.execution import Arrays, BoundRecipe, DeviceLike, new_array, refuse_capture, run_once
+from nvfp4_gemm.planning.gemm import PlannedGemm, plan_gemm
+from nvfp4_gemm.planning.overlap import Region, refuse_overlap
+from nvfp4_gemm.planning.problem import Form, Problem, Quantized
+from nvfp4_gemm.planning.views import View
+from nvfp4_gemm.runtime.arrays import as_array, byte_range, numpy_dtype
+from nvfp4_gemm.runtime.device import Device, Stream
+
+
+class Call:
+    """A problem that has passed every check, with its arrays, device and recipe."""
+
+    def __init__(self, problem: Problem, arrays: Arrays, out: Any, device: DeviceLike) -> None:
+        self.problem = problem
+        self.arrays = arrays
+        self.out = out
+        self.device = arrays.device(device)
+        self.planned = plan_gemm(problem, self.device.facts)
+        check_overlap(self.planned, arrays)
+
+    def run(self, requested_stream: Any) -> Any:
+        with self.device.activated():
+            stream = self.device.stream(requested_stream, self.arrays.has_torch)
+            if self.planned.new_outputs:
+                refuse_capture(self.device, stream, "new outputs", "Pass out=, or capture a plan's run().")
+            self.allocate_outputs(stream)
+            run_once(self.planned.recipe, self.arrays, self.device, stream)
+        return self.out
+
+    def allocate_outputs(self, stream: Stream) -> None:
+        """Results go where the activations are."""
+        if self.out is not None:
+            return
+        host_slots = {view.slot for _, view, _ in self.arrays.on_host}
+        outputs = []
+        for group, view in zip(self.problem.groups, self.planned.new_outputs, strict=True):
+            activations = group.a.data if isinstance(group.a, Quantized) else group.a
+            if activations.slot in host_slots or self.device.gpu is None:
+                array = as_array(np.zeros(view.shape, numpy_dtype(view.dtype)), "out")
+            else:
+                array = new_array(self.device, stream, view.shape, view.dtype)
+            self.arrays.add(array, "out", is_output=True)
+            outputs.append(array.owner)
+        self.out = outputs if self.problem.form == Form.LISTED else outputs[0]
+
+
+def check_overlap(planned: PlannedGemm, arrays: Arrays) -> None:
+    if not arrays.on_host:
+        return refuse_overlap(planned.regions, arrays.bases)
+    # Planning saw the layouts of the host arrays' copies, not their own.
+    on_host = {view.slot: array for array, view, _ in arrays.on_host}
+    host_regions: dict[int, Region] = {}
+    for region in planned.regions:
+        if array := on_host.get(region.slot):
+            view = View(region.slot, 0, array.dtype, array.item_bytes, array.shape, array.strides)
+            low, high = byte_range(array.shape, array.strides, array.item_bytes)
+            host_regions[region.slot] = region._replace(low=low, high=high, view=view)
+    refuse_overlap(list(host_regions.values()), arrays.bases)
+    refuse_overlap([region for region in planned.regions if region.slot not in on_host], arrays.bases)
+
+
+class Plan:
+    """A GEMM whose checks, compilation and allocation are done.
+
+    It keeps its arrays and its scratch alive, and every run reads the arrays' current contents.
+    Keep it for as long as a graph that captured it.
+
+    Attributes
+    ----------
+    out
+        The results: a list for `plan_grouped_gemm`, otherwise one array.
+    kernel
+        The name of the kernel that runs.
+    staged
+        The operands, such as "b[0].scales", that each run first copies into a layout the kernel takes.
+    scratch_bytes
+        The device memory that the plan holds besides its arrays.
+    """
+
+    def __init__(self, call: Call, requested_stream: Any) -> None:
+        device, recipe = call.device, call.planned.recipe
+        with device.activated():
+            stream = device.stream(requested_stream, call.arrays.has_torch)
+            refuse_capture(device, stream, "planning", "Plan before the capture, and capture plan.run().")
+            call.allocate_outputs(stream)
+            call.arrays.await_producers(device, stream)
+            self._bound = BoundRecipe(recipe, call.arrays, device, stream, borrows=False)
+            device.synchronize(stream)  # a graph on any stream may be the first to use the scratch
+        self.out: Any = call.out
+        self.kernel: str = call.planned.kernel
+        self.staged: tuple[str, ...] = recipe.staged
+        self.scratch_bytes: int = recipe.scratch_bytes
+        self._device: Device = device
+        self._follows_torch = call.arrays.has_torch
+        self._home_stream = self._last_stream = stream
+
+    def run(self, stream: Any = None) -> Any:
+        """Queue the GEMM and return `out`. With device arrays, this neither allocates nor synchronizes.
+
+        Runs share the scratch, so one on another stream than the last first waits for that stream.
+        """
+        device = self._device
+        with device.activated():
+            resolved = device.stream(stream, self._follows_torch)
+            if resolved is not self._last_stream and not device.is_capturing(resolved):
+                device.order(self._last_stream, resolved)
+                self._last_stream = resolved
+            self._bound.run(resolved)
+        return self.out
+
+    def __del__(self) -> None:
+        # CuPy's pool hands the scratch to the next work on the stream that allocated it.
+        if getattr(self, "_last_stream", None) is not getattr(self, "_home_stream", None):
+            with self._device.activated():
+                self._device.order(self._last_stream, self._home_stream)

@@ -1,0 +1,5 @@
+"""Plans the blackwell kernels."""
+
+from nvfp4_gemm.planning.gemm_kernel import GemmKernel
+
+KERNELS: dict[str, GemmKernel] = {}

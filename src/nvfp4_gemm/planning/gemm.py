@@ -1,0 +1,46 @@
+"""From a GEMM problem to its recipe."""
+
+import functools
+import math
+from typing import NamedTuple
+
+from nvfp4_gemm.planning.kernels import KERNELS, choose_kernel
+from nvfp4_gemm.planning.overlap import Region, regions_of
+from nvfp4_gemm.planning.problem import FLOAT_TYPES, Problem
+from nvfp4_gemm.planning.recipe import Recipe, RecipeBuilder
+from nvfp4_gemm.planning.validation import completed
+from nvfp4_gemm.planning.views import Address, View, dense_view
+from nvfp4_gemm.runtime.device import DeviceFacts
+
+
+class PlannedGemm(NamedTuple):
+    kernel: str
+    recipe: Recipe
+    regions: tuple[Region, ...]
+    new_outputs: tuple[View, ...]  # for the caller to allocate, in the slots from `Problem.free_slot` on
+
+
+@functools.lru_cache(maxsize=256)
+def plan_gemm(problem: Problem, facts: DeviceFacts) -> PlannedGemm:
+    """Validate a problem and plan its launches. Nothing here depends on an address or on an array's contents."""
+    problem = completed(problem)
+    assert problem.out_type is not None
+    kernel = choose_kernel(problem, facts)
+    regions = regions_of(problem)
+
+    new_outputs: list[View] = []
+    groups = []
+    for group in problem.groups:
+        if group.out is None:
+            address = Address(problem.free_slot + len(new_outputs), 0)
+            new_outputs.append(
+                dense_view(address, problem.out_type, FLOAT_TYPES[problem.out_type], group.out_shape)
+            )
+            group = group._replace(out=new_outputs[-1])
+        if math.prod(group.out_shape) and problem.group_count:
+            groups.append(group)
+
+    builder = RecipeBuilder()
+    if groups:
+        KERNELS[kernel].plan(problem._replace(groups=tuple(groups)), facts, builder)
+    return PlannedGemm(kernel, builder.finish(), regions, tuple(new_outputs))

@@ -1,0 +1,17 @@
+"""What planning needs to know about a GEMM kernel."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from nvfp4_gemm.planning.problem import Problem
+from nvfp4_gemm.planning.recipe import RecipeBuilder
+from nvfp4_gemm.runtime.device import DeviceFacts
+
+
+class GemmKernel(NamedTuple):
+    # Why it cannot run on a device with activations of a type, or None if it can.
+    refusal: Callable[[DeviceFacts, str], str | None]
+    # Adds the launches for a valid problem that has outputs and no empty group.
+    plan: Callable[[Problem, DeviceFacts, RecipeBuilder], None]
+    # Whether it should be the default for a problem, rather than the next kernel that can run it.
+    suits: Callable[[Problem, DeviceFacts], bool] = lambda problem, facts: True

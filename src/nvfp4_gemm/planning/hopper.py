@@ -1,0 +1,132 @@
+"""Plans the `hopper` kernel. Its tiles are chosen on the device, so this only has to bound them."""
+
+from nvfp4_gemm.compiler.variants import TABLE_BYTES
+from nvfp4_gemm.compiler.variants.copying import DECODE_ACTIVATIONS
+from nvfp4_gemm.compiler.variants.hopper import HOPPER
+from nvfp4_gemm.formats import blocked_size
+from nvfp4_gemm.planning.decoding import ActivationDecoder
+from nvfp4_gemm.planning.gemm_kernel import GemmKernel
+from nvfp4_gemm.planning.problem import ATOM_ROWS, Form, Group, Problem, Quantized
+from nvfp4_gemm.planning.recipe import Packed, RecipeBuilder
+from nvfp4_gemm.planning.records import GROUP, PROBLEM, Fields, group_fields, problem_fields
+from nvfp4_gemm.planning.staging import Stager, swizzled_rows_map
+from nvfp4_gemm.planning.validation import LARGEST_SIZE
+from nvfp4_gemm.planning.views import View, ceil_div, round_up
+from nvfp4_gemm.runtime.device import DeviceFacts, LaunchShape
+
+# kernels/hopper/storage.cuh has the same figures, and a test compares them.
+CTAS = 2
+THREADS = 384
+TOKEN_STEP = 8
+NARROWEST = 32
+WIDEST = 256
+BOX_TOKENS = (32, 8)
+
+# Polls about a microsecond apart. The sums are normally there at the first.
+PATIENCE = 2000
+
+
+def refusal(facts: DeviceFacts, activation_type: str) -> str | None:
+    if facts.architecture != "sm_90a":
+        return f"it needs sm_90a (H100 or H200), and {facts.name} is {facts.architecture}"
+    return None
+
+
+def plan(problem: Problem, facts: DeviceFacts, builder: RecipeBuilder) -> None:
+    # The two weight layouts have a kernel each, so a list that mixes them takes two launches.
+    for is_prepared in (True, False):
+        groups = tuple(group for group in problem.groups if (group.b.layout == "fragments") == is_prepared)
+        if groups:
+            _plan_launch(problem._replace(groups=groups), is_prepared, facts, builder)
+
+
+def _plan_launch(problem: Problem, is_prepared: bool, facts: DeviceFacts, builder: RecipeBuilder) -> None:
+    stager = Stager(builder)
+    decoder = ActivationDecoder(stager)
+    table = Packed()
+    fields = problem_fields(problem)
+    records = []
+    for group in problem.groups:
+        record = group_fields(group) | {"first_decode_unit": decoder.units}
+        if group.k:
+            record |= _weight_fields(group, stager, table, fields)
+            if isinstance(group.a, Quantized):
+                record |= decoder.add(f"a{group.label}", group.a)
+            else:
+                record["activation_map"] = _add_activation_maps(
+                    table, stager.for_tma(f"a{group.label}", group.a)
+                )
+        records.append(record)
+    stager.flush()
+
+    kernels = []
+    if decoder.units:
+        decoded = decoder.reserve_output()
+        shared_map = {"activation_map": _add_activation_maps(table, decoded)}
+        records = [record | shared_map for record in records]
+        fields |= decoder.problem_fields | {"decoded": decoded.address}
+        kernels.append((DECODE_ACTIVATIONS, decoder.launch_shape(starts_early=True)))
+
+    fields["map_count"] = len(table.maps)
+    for record in records:
+        table.append(GROUP.pack(record))
+
+    most_tiles = _most_tiles(problem)
+    workers = min(max(facts.sm_count // CTAS, 1), most_tiles)
+    if most_tiles > workers:
+        fields |= _sharing_fields(problem, workers, facts, builder)
+    variant = HOPPER[
+        is_prepared, "bfloat16" if problem.groups[0].activation_type == "bfloat16" else "float16"
+    ]
+    shape = LaunchShape((workers * CTAS, 1, 1), THREADS, variant.shared_bytes, CTAS, starts_early=True)
+    builder.launch(builder.with_table(PROBLEM, fields, table, TABLE_BYTES), [*kernels, (variant, shape)])
+
+
+def _weight_fields(group: Group, stager: Stager, table: Packed, shared_fields: Fields) -> Fields:
+    b = group.b
+    if b.layout == "fragments":
+        shared_fields["expert_strides.weights"] = b.data.strides[0]
+        return {"weights": b.data.address}
+    data = stager.for_tma(f"b{group.label}.data", b.data)
+    shared_fields["expert_strides.weight_scales"] = blocked_size(group.rows, group.k)
+    return {
+        "weight_map": table.append_map(data.slot, swizzled_rows_map(data, ATOM_ROWS)),
+        "weight_scales": stager.blocked_scales(f"b{group.label}.scales", b),
+    }
+
+
+def _add_activation_maps(table: Packed, activations: View) -> int:
+    """A box's height is fixed in its map, so a tile's tokens are made up of tall boxes and short ones."""
+    return min(
+        table.append_map(activations.slot, swizzled_rows_map(activations, rows)) for rows in BOX_TOKENS
+    )
+
+
+def _most_tiles(problem: Problem) -> int:
+    tiles = 0
+    for group in problem.groups:
+        splits = ceil_div(group.tokens, NARROWEST)
+        if problem.form == Form.OFFSETS:
+            splits += min(problem.group_count, group.tokens) - 1
+        elif problem.form == Form.COUNTS:
+            splits *= problem.group_count
+        tiles += splits * ceil_div(group.rows, CTAS * ATOM_ROWS)
+    if tiles > LARGEST_SIZE:
+        raise ValueError("The outputs hold over 2^31 tiles of 32 x 256 elements. Split the call.")
+    return tiles
+
+
+def _sharing_fields(problem: Problem, workers: int, facts: DeviceFacts, builder: RecipeBuilder) -> Fields:
+    """Return what the scheduler needs when there may be more tiles than workers."""
+    width = min(round_up(max(group.tokens for group in problem.groups), TOKEN_STEP), WIDEST)
+    return {
+        "counters": builder.scratch(4 * workers, zeroed=True),
+        "partial_sums": builder.scratch((workers - 1) * CTAS * ATOM_ROWS * width * 4),
+        "partial_sum_width": width,
+        # Each half of L2 keeps its own copy of what its SMs read, and weights stream through both.
+        "cached_activation_kib": facts.l2_bytes // 3 // 1024,
+        "patience": PATIENCE,
+    }
+
+
+KERNELS = {"hopper": GemmKernel(refusal, plan)}

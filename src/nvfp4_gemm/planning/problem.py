@@ -1,0 +1,84 @@
+"""A GEMM call, with every array replaced by its layout. Problems are hashable, and key the recipe cache."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from nvfp4_gemm.planning.views import View
+
+SCALE_K = 16  # values that share a scale
+SLAB_K = 64  # values under one atom of blocked scales
+ATOM_ROWS = 128
+ATOM_BYTES = ATOM_ROWS * SLAB_K // SCALE_K
+
+# In the order of the kernels' ElementType.
+FLOAT_TYPES = {"float16": 2, "bfloat16": 2, "float32": 4}
+
+# A number that the host knows, or float32 in memory: one in all, or one for each expert.
+Scalar = float | View
+
+
+class Form(IntEnum):
+    """How the groups are given. The kernels have the same enumeration."""
+
+    LISTED = 0
+    OFFSETS = 1
+    COUNTS = 2
+
+
+class Quantized(NamedTuple):
+    """An NVFP4 matrix or stack of matrices.
+
+    `layout` is that of the scales, "rows" or "blocked". It is "fragments" for weights prepared for kernels
+    that decode them in registers: `data` is then `[..., bytes]` and holds the scales too.
+    """
+
+    shape: tuple[int, ...]
+    layout: str
+    data: View
+    scales: View
+    global_scale: Scalar
+
+
+class Group(NamedTuple):
+    """One product, or in the stacked forms all of them. `label` follows an argument's name in messages."""
+
+    label: str
+    a: Quantized | View
+    b: Quantized
+    out: View | None
+    alpha: Scalar
+    bias: View | None
+
+    @property
+    def activation_type(self) -> str:
+        return "nvfp4" if isinstance(self.a, Quantized) else self.a.dtype
+
+    @property
+    def tokens(self) -> int:
+        return self.a.shape[-2]
+
+    @property
+    def rows(self) -> int:
+        return self.b.shape[-2]
+
+    @property
+    def k(self) -> int:
+        return self.b.shape[-1]
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return (*self.a.shape[:-1], self.rows)
+
+
+class Problem(NamedTuple):
+    form: Form
+    groups: tuple[Group, ...]
+    sizes: View | None  # offsets or counts
+    out_type: str | None
+    kernel: str | None
+    free_slot: int  # the first that no array uses; missing outputs are numbered from here
+
+    @property
+    def group_count(self) -> int:
+        """The number of products."""
+        return len(self.groups) if self.form == Form.LISTED else self.groups[0].b.shape[0]

@@ -1,0 +1,155 @@
+"""A recipe is every launch of a call, with addresses left symbolic. A builder collects one."""
+
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nvfp4_gemm.compiler.variants import Variant
+from nvfp4_gemm.planning.views import NULL, SCRATCH_SLOT, Address, round_up
+from nvfp4_gemm.runtime.device import ALLOCATION_ALIGNMENT, TENSOR_MAP_BYTES, LaunchShape, TensorMapSpec
+
+_WORD = 8
+
+
+class Packed:
+    """Bytes in which some 64-bit words are offsets from a slot's base, and some spans are tensor maps."""
+
+    def __init__(self) -> None:
+        self.data = bytearray()
+        self.slots: dict[int, int] = {}
+        self.maps: dict[int, tuple[int, TensorMapSpec]] = {}
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def append(self, other: "Packed") -> int:
+        """Add another's contents, and return where they start."""
+        start = len(self.data)
+        self.data += other.data
+        self.slots.update((start + position, slot) for position, slot in other.slots.items())
+        self.maps.update((start + position, entry) for position, entry in other.maps.items())
+        return start
+
+    def append_map(self, slot: int, spec: TensorMapSpec) -> int:
+        """Add a tensor map whose `address` is an offset from the slot's base, and return its index."""
+        self.maps[len(self.data)] = slot, spec
+        self.data += bytes(TENSOR_MAP_BYTES)
+        return len(self.maps) - 1
+
+    def pad_to(self, nbytes: int) -> "Packed":
+        self.data += bytes(nbytes - len(self.data))
+        return self
+
+
+class CStruct:
+    """The layout of a struct in the kernels.
+
+    Each field has a code of the `struct` module, perhaps with a count, or "P" for an `Address`.
+    A nested member is named with a dot.
+    """
+
+    def __init__(self, name: str, alignment: int, fields: Mapping[str, str]) -> None:
+        self.name = name
+        self.offsets: dict[str, int] = {}
+        self._codes = dict(fields)
+        end = 0
+        for field, code in fields.items():
+            self.offsets[field] = round_up(end, struct.calcsize(code[-1]))
+            end = self.offsets[field] + struct.calcsize(code)
+        self.nbytes = round_up(end, alignment)
+
+    def pack(self, values: Mapping[str, Any]) -> Packed:
+        """Fields that are left out are zero."""
+        packed = Packed().pad_to(self.nbytes)
+        for field, value in values.items():
+            code, position = self._codes[field], self.offsets[field]
+            if code == "P":
+                packed.slots[position] = value.slot
+                struct.pack_into("<q", packed.data, position, value.offset)
+            else:
+                struct.pack_into(f"<{code}", packed.data, position, *(value if len(code) > 1 else (value,)))
+        return packed
+
+
+class Launch(NamedTuple):
+    variant: Variant
+    shape: LaunchShape
+    start: int  # of its parameters in the recipe's image
+    end: int
+
+
+class Upload(NamedTuple):
+    """Part of the image that is too large for parameters, and is written to the scratch once."""
+
+    scratch_offset: int
+    start: int
+    end: int
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """`words + bases[word_slots]`, with the tensor maps encoded into it, is the image of all parameters."""
+
+    words: NDArray[np.int64]
+    word_slots: NDArray[np.intp]
+    maps: tuple[tuple[int, int, TensorMapSpec], ...]  # position in the image, slot, arguments
+    launches: tuple[Launch, ...]
+    uploads: tuple[Upload, ...]
+    zeroed: tuple[tuple[int, int], ...]  # offset and size of scratch that must start as zero
+    scratch_bytes: int
+    staged: tuple[str, ...]
+
+
+class RecipeBuilder:
+    def __init__(self) -> None:
+        self.staged: list[str] = []
+        self._image = Packed()
+        self._launches: list[Launch] = []
+        self._uploads: list[Upload] = []
+        self._zeroed: list[tuple[int, int]] = []
+        self._scratch_bytes = 0
+
+    def scratch(self, nbytes: int, zeroed: bool = False) -> Address:
+        """Reserve memory. A kernel that needs it `zeroed` must leave it so for the next run."""
+        offset = round_up(self._scratch_bytes, ALLOCATION_ALIGNMENT)
+        self._scratch_bytes = offset + nbytes
+        if zeroed:
+            self._zeroed.append((offset, nbytes))
+        return Address(SCRATCH_SLOT, offset)
+
+    def with_table(self, header: CStruct, values: Mapping[str, Any], table: Packed, capacity: int) -> Packed:
+        """Return parameters: the header, then the table if it fits. If not, `table` holds its address."""
+        address = NULL
+        if len(table) > capacity:
+            address = self.scratch(len(table))
+            start = self._image.append(table)
+            self._uploads.append(Upload(address.offset, start, start + len(table)))
+        parameters = header.pack({**values, "table": address})
+        if address == NULL:
+            parameters.append(table)
+        return parameters.pad_to(header.nbytes + capacity)
+
+    def launch(self, parameters: Packed, kernels: Sequence[tuple[Variant, LaunchShape]]) -> None:
+        """Add launches that all take the same parameters."""
+        start = self._image.append(parameters)
+        self._image.pad_to(round_up(len(self._image), _WORD))
+        self._launches += [Launch(*kernel, start, start + len(parameters)) for kernel in kernels]
+
+    def finish(self) -> Recipe:
+        words = np.frombuffer(bytes(self._image.data), np.int64)
+        word_slots = np.zeros(len(words), np.intp)
+        word_slots[[position // _WORD for position in self._image.slots]] = list(self._image.slots.values())
+        return Recipe(
+            words,
+            word_slots,
+            tuple((position, *entry) for position, entry in self._image.maps.items()),
+            tuple(self._launches),
+            tuple(self._uploads),
+            tuple(self._zeroed),
+            self._scratch_bytes,
+            tuple(self.staged),
+        )

@@ -1,0 +1,103 @@
+"""The structs of kernels/problem.cuh, and the fields of them that every GEMM kernel reads alike."""
+
+from typing import Any
+
+import numpy as np
+
+from nvfp4_gemm.planning.problem import FLOAT_TYPES, Form, Group, Problem, Quantized, Scalar
+from nvfp4_gemm.planning.recipe import CStruct
+from nvfp4_gemm.planning.views import View
+
+BLOCKED_SCALES = -(1 << 62)
+
+_SCALAR = {"address": "P", "value": "f", "expert_stride": "i"}
+_EXPERT_STRIDES = ("weights", "weight_scales", "activations", "activation_scales", "out", "bias")
+
+GROUP = CStruct(
+    "Group",
+    16,
+    {
+        **dict.fromkeys(("tokens", "rows", "k", "first_decode_unit", "first_decoded_row"), "I"),
+        **dict.fromkeys(("weight_map", "activation_map", "bias_type"), "I"),
+        **dict.fromkeys(("weights", "weight_scales", "activations", "activation_scales"), "P"),
+        "activation_stride": "q",
+        "activation_scale_stride": "q",
+        "out": "P",
+        "out_token_stride": "q",
+        "out_row_stride": "q",
+        "bias": "P",
+        "bias_stride": "q",
+        **{
+            f"{name}.{field}": code
+            for name in ("alpha", "activation_global", "weight_global")
+            for field, code in _SCALAR.items()
+        },
+    },
+)
+
+PROBLEM = CStruct(
+    "Problem",
+    64,
+    {
+        **dict.fromkeys(("table", "sizes", "counters", "partial_sums", "decoded"), "P"),
+        **{f"expert_strides.{name}": "q" for name in _EXPERT_STRIDES},
+        **dict.fromkeys(("map_count", "group_count", "form", "out_type"), "I"),
+        **dict.fromkeys(("partial_sum_width", "cached_activation_kib", "patience"), "I"),
+        "size_stride": "q",
+    },
+)
+
+Fields = dict[str, Any]
+
+
+def group_fields(group: Group) -> Fields:
+    """Return the sizes of a group, and all that the epilogue needs."""
+    assert group.out is not None
+    fields = {
+        "tokens": group.tokens,
+        "rows": group.rows,
+        "k": group.k,
+        "out": group.out.address,
+        "out_token_stride": group.out.strides[-2],
+        "out_row_stride": group.out.strides[-1],
+        **_scalar_fields("alpha", group.alpha),
+        **_scalar_fields(
+            "activation_global", group.a.global_scale if isinstance(group.a, Quantized) else 1.0
+        ),
+        **_scalar_fields("weight_global", group.b.global_scale),
+    }
+    if (bias := group.bias) is not None:
+        fields |= {"bias": bias.address, "bias_stride": bias.strides[-1], "bias_type": _type_code(bias.dtype)}
+    return fields
+
+
+def problem_fields(problem: Problem) -> Fields:
+    """Return how the groups are found, and where each expert's output and bias are."""
+    assert problem.out_type is not None
+    fields = {
+        "form": problem.form,
+        "group_count": problem.group_count,
+        "out_type": _type_code(problem.out_type),
+    }
+    if problem.sizes is None:
+        return fields
+    (group,) = problem.groups
+    assert group.out is not None
+    return fields | {
+        "sizes": problem.sizes.address,
+        "size_stride": problem.sizes.strides[0],
+        "expert_strides.out": group.out.strides[0] if problem.form == Form.COUNTS else 0,
+        "expert_strides.bias": group.bias.strides[0] if group.bias and len(group.bias.shape) == 2 else 0,
+    }
+
+
+def _type_code(dtype: str) -> int:
+    return list(FLOAT_TYPES).index(dtype)
+
+
+def _scalar_fields(name: str, scalar: Scalar) -> Fields:
+    if not isinstance(scalar, View):
+        with np.errstate(over="ignore"):
+            return {f"{name}.value": float(np.float32(scalar))}
+    stride = next((stride for size, stride in zip(scalar.shape, scalar.strides, strict=True) if size > 1), 0)
+    return {f"{name}.address": scalar.address, f"{name}.expert_stride": stride}

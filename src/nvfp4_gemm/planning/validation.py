@@ -1,0 +1,191 @@
+"""The rules on shapes and types. Each refusal names the argument, its value, the rule and the remedy."""
+
+import math
+from typing import Protocol
+
+from nvfp4_gemm.formats import blocked_size
+from nvfp4_gemm.planning.problem import FLOAT_TYPES, SCALE_K, Form, Group, Problem, Quantized, Scalar
+from nvfp4_gemm.planning.views import View
+
+SCALE_LAYOUTS = ("rows", "blocked")
+LARGEST_SIZE = 2**31 - 1
+
+_DATA_TYPES = ("uint8", "float4_e2m1fn_x2")
+_SCALE_TYPES = ("uint8", "float8_e4m3fn")
+_RANKS = {Form.LISTED: (2, 2), Form.OFFSETS: (2, 3), Form.COUNTS: (3, 3)}
+_SHAPE_NAMES = {
+    Form.LISTED: ("[M, K]", "[N, K]"),
+    Form.OFFSETS: ("[T, K]", "[E, N, K]"),
+    Form.COUNTS: ("[E, capacity, K]", "[E, N, K]"),
+}
+
+
+class Typed(Protocol):
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+def quantized_shape(data: Typed, scales: Typed, layout: str, prefix: str = "") -> tuple[int, ...]:
+    """Return the `[..., rows, K]` that packed data and its scales stand for."""
+    if not isinstance(layout, str) or layout not in SCALE_LAYOUTS:
+        raise ValueError(
+            f'scale_layout={layout!r} is unknown. Use "rows" for [..., rows, K/16], as checkpoints store '
+            'scales, or "blocked" for the 128x4 tiling.'
+        )
+    if data.dtype not in _DATA_TYPES:
+        raise TypeError(
+            f"{prefix}data has dtype {data.dtype}; it must be {' or '.join(_DATA_TYPES)}, two values to a "
+            "byte. View packed bytes as uint8, or use quantize() on floats."
+        )
+    if scales.dtype not in _SCALE_TYPES:
+        raise TypeError(
+            f"{prefix}scales has dtype {scales.dtype}; it must be {' or '.join(_SCALE_TYPES)}. "
+            "View E4M3 bytes as uint8."
+        )
+    if len(data.shape) < 2:
+        raise ValueError(f"{prefix}data has shape {data.shape}; it must be [..., rows, K/2]. Reshape it.")
+    *leading, rows, row_bytes = data.shape
+    k = 2 * row_bytes
+    if k % SCALE_K:
+        raise ValueError(f"{prefix}data has K={k}; K must be a multiple of 16. Pad it before quantizing.")
+    if layout == "rows" and scales.shape != (expected := (*leading, rows, k // SCALE_K)):
+        raise ValueError(
+            f'{prefix}scales has shape {scales.shape}; in the "rows" layout, data of shape {data.shape} '
+            f'needs {expected}. If the scales are tiled, pass scale_layout="blocked".'
+        )
+    if layout == "blocked" and math.prod(scales.shape) != (
+        size := math.prod(leading) * blocked_size(rows, k)
+    ):
+        raise ValueError(
+            f'{prefix}scales has {math.prod(scales.shape)} bytes; in the "blocked" layout, data of shape '
+            f"{data.shape} needs {size}. Pad each matrix to 128 rows and 4 scales, or pass "
+            'scale_layout="rows".'
+        )
+    return (*leading, rows, k)
+
+
+def completed(problem: Problem) -> Problem:
+    """Check a problem, and return it with its output type decided."""
+    for group in problem.groups:
+        _check_operands(problem.form, group, problem.groups[0])
+    if problem.sizes is not None:
+        _check_sizes(problem, problem.sizes)
+    out_type = _output_type(problem)
+    for group in problem.groups:
+        experts = None if problem.form == Form.LISTED else problem.group_count
+        _check_scalar(f"alpha{group.label}", group.alpha, experts)
+        _check_scalar(f"b{group.label}.global_scale", group.b.global_scale, experts)
+        if isinstance(group.a, Quantized):
+            _check_scalar(f"a{group.label}.global_scale", group.a.global_scale, experts)
+        if group.bias is not None:
+            _check_bias(group, group.bias, experts)
+        if group.out is not None:
+            _check_output(group, group.out, out_type)
+    return problem._replace(out_type=out_type)
+
+
+def _check_operands(form: Form, group: Group, first: Group) -> None:
+    a, b, label = group.a, group.b, group.label
+    if isinstance(a, View):
+        if a.dtype not in ("float16", "bfloat16"):
+            raise TypeError(
+                f"a{label} has dtype {a.dtype}; it must be an NVFP4Tensor, float16 or bfloat16. "
+                "Cast it, quantize it, or wrap packed bytes in NVFP4Tensor."
+            )
+        _check_element_alignment(f"a{label}", a)
+    if group.activation_type != first.activation_type:
+        raise TypeError(
+            f"a{label} is {group.activation_type} and a{first.label} is {first.activation_type}; "
+            "all activations must be of one type. Make one call for each."
+        )
+    for name, operand, rank, expected in zip("ab", (a, b), _RANKS[form], _SHAPE_NAMES[form], strict=True):
+        if len(operand.shape) != rank:
+            remedy = "Stacked weights go to expert_gemm." if form == Form.LISTED else "Reshape it."
+            raise ValueError(f"{name}{label} has shape {operand.shape}; it must be {expected}. {remedy}")
+        if max(operand.shape) > LARGEST_SIZE:
+            raise ValueError(f"{name}{label} has shape {operand.shape}; no size may pass 2^31 - 1. Split it.")
+    if a.shape[-1] != group.k:
+        raise ValueError(
+            f"a{label} has K={a.shape[-1]} and b{label} has K={group.k}; they must be equal. "
+            "Both have K as their last axis: do not transpose b."
+        )
+    if form == Form.COUNTS and a.shape[0] != b.shape[0]:
+        raise ValueError(f"a has {a.shape[0]} experts and b has {b.shape[0]}; they must be equal. Slice one.")
+
+
+def _check_sizes(problem: Problem, sizes: View) -> None:
+    experts = problem.group_count
+    name, length = ("offsets", experts + 1) if problem.form == Form.OFFSETS else ("counts", experts)
+    if sizes.dtype != "int32":
+        raise TypeError(f"{name} has dtype {sizes.dtype}; on a device it must be int32. Cast it.")
+    if sizes.shape != (length,):
+        remedy = "Start it with 0." if problem.form == Form.OFFSETS else "Give one for each expert."
+        raise ValueError(f"{name} has shape {sizes.shape}; {experts} experts need ({length},). {remedy}")
+    _check_element_alignment(name, sizes)
+
+
+def _output_type(problem: Problem) -> str:
+    if problem.out_type is not None:
+        return problem.out_type
+    if not problem.groups:
+        return "float16"
+    first = problem.groups[0]
+    if first.out is not None:
+        return first.out.dtype
+    return first.a.dtype if isinstance(first.a, View) else "float16"
+
+
+def _check_scalar(name: str, scalar: Scalar, experts: int | None) -> None:
+    if not isinstance(scalar, View):
+        return
+    if scalar.dtype != "float32":
+        raise TypeError(f"{name} has dtype {scalar.dtype}; on a device it must be float32. Cast it.")
+    if scalar.size != 1 and (scalar.size != experts or max(scalar.shape) != experts):
+        rule = "one value" if experts is None else f"one value, or one for each of {experts} experts"
+        raise ValueError(f"{name} has shape {scalar.shape}; it must hold {rule}. Reshape or slice it.")
+    _check_element_alignment(name, scalar)
+    if any(size > 1 and abs(stride) > LARGEST_SIZE for size, stride in zip(*scalar[-2:], strict=True)):
+        raise ValueError(f"{name} has strides {scalar.strides}; they must be under 2 GiB. Copy it.")
+
+
+def _check_bias(group: Group, bias: View, experts: int | None) -> None:
+    name = f"bias{group.label}"
+    if bias.dtype not in FLOAT_TYPES:
+        raise TypeError(
+            f"{name} has dtype {bias.dtype}; it must be one of {', '.join(FLOAT_TYPES)}. Cast it."
+        )
+    shapes = [(group.rows,)] if experts is None else [(experts, group.rows), (group.rows,)]
+    if bias.shape not in shapes:
+        raise ValueError(
+            f"{name} has shape {bias.shape}; it must be {' or '.join(map(str, shapes))}, "
+            "one value for each row of b. Reshape it."
+        )
+    _check_element_alignment(name, bias)
+
+
+def _check_output(group: Group, out: View, out_type: str) -> None:
+    name = f"out{group.label}"
+    if out.dtype not in FLOAT_TYPES:
+        raise TypeError(f"{name} has dtype {out.dtype}; it must be one of {', '.join(FLOAT_TYPES)}.")
+    if out.dtype != out_type:
+        raise TypeError(
+            f"{name} has dtype {out.dtype}, but this call's output type is {out_type}. "
+            "Give every output the same dtype, and omit out_dtype or make it agree."
+        )
+    if out.shape != group.out_shape:
+        raise ValueError(f"{name} has shape {out.shape}; the product is {group.out_shape}. Pass that shape.")
+    _check_element_alignment(name, out)
+
+
+def _check_element_alignment(name: str, view: View) -> None:
+    steps = (
+        view.offset,
+        *(stride for size, stride in zip(view.shape, view.strides, strict=True) if size > 1),
+    )
+    if view.size and any(step % view.item_bytes for step in steps):
+        raise ValueError(
+            f"{name} has {view.dtype} elements that do not start on multiples of {view.item_bytes} bytes "
+            f"(strides {view.strides}). Copy it into an ordinary array."
+        )

@@ -1,0 +1,124 @@
+"""Weights laid out once, so that no run has to copy them."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nvfp4_gemm import formats
+from nvfp4_gemm.execution import Arrays, DeviceLike, new_array, refuse_capture, run_once
+from nvfp4_gemm.formats.fragments import from_fragments
+from nvfp4_gemm.planning.conversion import plan_conversion
+from nvfp4_gemm.planning.kernels import prepared_layout
+from nvfp4_gemm.planning.problem import Quantized
+from nvfp4_gemm.planning.rearrange import fragment_bytes
+from nvfp4_gemm.planning.views import ALIGNMENT
+from nvfp4_gemm.runtime.arrays import Array, as_array, byte_range
+from nvfp4_gemm.runtime.device import Device
+from nvfp4_gemm.runtime.driver import why_no_gpu
+from nvfp4_gemm.tensor import NVFP4Tensor
+
+
+class PreparedWeights:
+    """What `NVFP4Tensor.prepared` returns: a `b` for any kernel, in a private layout that is not for storing.
+
+    It owns its memory, global scales included, and that memory never moves.
+    """
+
+    def __init__(self, source: NVFP4Tensor, device: DeviceLike, stream: Any) -> None:
+        if len(source.shape) > 3:
+            raise ValueError(f"The weights have shape {source.shape}; they must be [N, K] or [E, N, K].")
+        self._shape = source.shape
+        *leading, rows, k = source.shape
+        arrays = Arrays()
+        source._add_to(arrays, "the weights")
+        stays_on_host = device is None and arrays.place is None and why_no_gpu() is not None
+        self._device = None if stays_on_host else arrays.device(device)
+        self._layout = "blocked" if self._device is None else prepared_layout(self._device.facts)
+
+        def allocate(shape: tuple[int, ...], dtype: str = "uint8", pitch_multiple: int = 1) -> Array:
+            if self._device is None:
+                return as_array(np.empty(shape, dtype), "the weights")
+            with self._device.activated():
+                resolved = self._device.stream(stream, arrays.has_torch)
+                refuse_capture(self._device, resolved, "new weights", "Prepare them before the capture.")
+                return new_array(self._device, resolved, shape, dtype, pitch_multiple)
+
+        if self._layout == "fragments":
+            self._data = self._scales = allocate((*leading, fragment_bytes(rows, k)))
+        else:
+            self._data = allocate((*leading, rows, k // 2), pitch_multiple=ALIGNMENT)
+            self._scales = allocate((*leading, formats.blocked_size(rows, k)))
+        self._global_scale = allocate(tuple(leading), "float32")
+        self.copy_from(source, stream=stream)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """`[N, K]` or `[E, N, K]`, in values."""
+        return self._shape
+
+    def __repr__(self) -> str:
+        return f"PreparedWeights(shape={self._shape})"
+
+    def prepared(self) -> "PreparedWeights":
+        """Return these weights, so that code which prepares its input takes either kind."""
+        return self
+
+    def copy_from(self, source: NVFP4Tensor, *, stream: Any = None) -> None:
+        """Replace the values and the global scales in place. Plans and captured graphs see the new ones."""
+        if not isinstance(source, NVFP4Tensor):
+            raise TypeError(f"source is a {type(source).__name__}; it must be an NVFP4Tensor, not prepared.")
+        if source.shape != self._shape:
+            raise ValueError(
+                f"source has shape {source.shape}, but the prepared weights are {self._shape}. "
+                "For another shape, call source.prepared() and plan again."
+            )
+        scale = source._global_scale
+        if isinstance(scale, float):
+            scale = as_array(np.array(scale, np.float32), "global_scale")
+        if math.prod(scale.shape) not in (1, math.prod(self._shape[:-2])):
+            raise ValueError(f"global_scale has shape {scale.shape}; one weight matrix takes one value.")
+
+        arrays = Arrays()
+        given = source._add_to(arrays, "source")._replace(global_scale=arrays.add(scale, "source"))
+        if self._device is None:
+            if arrays.place is not None:
+                raise ValueError("source is on a device, but these weights were prepared on the host.")
+            self._data.on_host()[...] = source._data.on_host()
+            self._scales.on_host()[...] = formats.to_blocked(source._host_scale_rows())
+            self._global_scale.on_host().reshape(-1)[...] = scale.on_host().reshape(-1)
+            return
+        recipe = plan_conversion(given, self._add_to(arrays, "the prepared weights"))
+        with self._device.activated():
+            run_once(recipe, arrays, self._device, self._device.stream(stream, arrays.has_torch))
+
+    def to_host(self) -> NVFP4Tensor:
+        """Return the weights as NumPy arrays, with scales in the row layout."""
+        data, global_scale = self._read(self._data), self._read(self._global_scale)
+        if self._layout == "fragments":
+            return NVFP4Tensor(*from_fragments(data, self._shape), global_scale, scale_layout="rows")
+        scales = formats.from_blocked(
+            self._read(self._scales), self._shape[-2], self._shape[-1], self._shape[:-2]
+        )
+        return NVFP4Tensor(data, scales, global_scale, scale_layout="rows")
+
+    def _for_device(self, device: object) -> "PreparedWeights | NVFP4Tensor":
+        """A simulator shares no memory with any other device, so it gets a copy through the host."""
+        is_elsewhere = (
+            isinstance(device, Device) and device.gpu is None and self._device not in (None, device)
+        )
+        return self.to_host() if is_elsewhere else self
+
+    def _add_to(self, arrays: Arrays, name: str) -> Quantized:
+        data = arrays.add(self._data, name, pitch_multiple=ALIGNMENT)
+        scales = data if self._scales is self._data else arrays.add(self._scales, name)
+        return Quantized(self._shape, self._layout, data, scales, arrays.add(self._global_scale, name))
+
+    def _read(self, array: Array) -> NDArray[Any]:
+        if self._device is None:
+            return array.on_host().copy()
+        with self._device.activated():
+            _, nbytes = byte_range(array.shape, array.strides, array.item_bytes)
+            memory = self._device.read(array.address, nbytes, self._device.stream(None))
+        return np.array(np.ndarray(array.shape, array.dtype, memory, 0, array.strides if nbytes else None))

@@ -1,0 +1,222 @@
+"""The device interface on a real GPU: the driver API, in CuPy's context and with CuPy's memory."""
+
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import cupy
+import numpy as np
+from cuda.bindings import driver
+from numpy.typing import NDArray
+
+from nvfp4_gemm.compiler import load_binary
+from nvfp4_gemm.compiler.variants import ARCHITECTURES, TABLE_BYTES, Variant
+from nvfp4_gemm.compiler.variants.copying import WRITE_BYTES
+from nvfp4_gemm.runtime.device import Buffer, Device, DeviceFacts, Kernel, LaunchShape, Stream, TensorMapSpec
+from nvfp4_gemm.runtime.driver import NoGpuError, checked, gpu_count, why_no_gpu
+from nvfp4_gemm.runtime.streams import resolve_stream
+from nvfp4_gemm.runtime.tensor_maps import encode_tensor_map
+
+_ALREADY_ACTIVE = nullcontext()
+_Attribute = driver.CUdevice_attribute
+_ParameterPointers = ctypes.c_char_p * 1
+
+
+def architecture_for(name: str, major: int, minor: int) -> str:
+    """Return the compiler target whose cubins run on a GPU of this compute capability."""
+    for target in (f"sm_{major}{minor}a", *(f"sm_{major}{older}" for older in range(minor, -1, -1))):
+        if target in ARCHITECTURES:
+            return target
+    raise ValueError(
+        f"{name} has compute capability {major}.{minor}, and the kernels are built for "
+        f"{', '.join(ARCHITECTURES)}. Use an Ampere, Ada, Hopper or Blackwell GPU."
+    )
+
+
+class CudaDevice(Device):
+    """One GPU. There is one of these for each, from `cuda_device`, and it holds all state about it."""
+
+    gpu: int
+
+    def __init__(self, gpu: int) -> None:
+        self.gpu = gpu
+        handle = checked(driver.cuDeviceGet(gpu), f"open GPU {gpu}")
+
+        def attribute(name: str) -> int:
+            code = getattr(_Attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(checked(driver.cuDeviceGetAttribute(code, handle), f"read {name} of GPU {gpu}"))
+
+        name = checked(driver.cuDeviceGetName(256, handle), f"name GPU {gpu}").split(b"\0")[0].decode()
+        capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+        self.facts = DeviceFacts(
+            name=name,
+            architecture=architecture_for(name, *capability),
+            sm_count=attribute("MULTIPROCESSOR_COUNT"),
+            shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            l2_bytes=attribute("L2_CACHE_SIZE"),
+        )
+        # The primary context is the one that CuPy, torch and JAX use.
+        self._context = checked(driver.cuDevicePrimaryCtxRetain(handle), f"create a context on GPU {gpu}")
+        self._kernels: dict[Variant, Kernel] = {}
+        self._loading = threading.Lock()
+
+    def activated(self) -> AbstractContextManager[object]:
+        is_current = checked(driver.cuCtxGetCurrent(), "find the current context") == self._context
+        return _ALREADY_ACTIVE if is_current else self._pushed()
+
+    @contextmanager
+    def _pushed(self) -> Iterator[None]:
+        checked(driver.cuCtxPushCurrent(self._context), f"switch to GPU {self.gpu}")
+        try:
+            yield
+        finally:
+            checked(driver.cuCtxPopCurrent(), f"switch back from GPU {self.gpu}")
+
+    def stream(self, requested: object, follow_torch: bool = False) -> Stream:
+        return resolve_stream(requested, self.gpu, follow_torch)
+
+    def is_capturing(self, stream: Stream) -> bool:
+        result = driver.cuStreamIsCapturing(stream.ptr)
+        # The default stream cannot be touched while a stream that it waits for is being captured.
+        if result[0] == driver.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
+            return True
+        status = checked(result, "ask whether the stream is being captured")
+        return bool(status != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
+
+    def order(self, earlier: Stream, later: Stream) -> None:
+        if earlier.ptr != later.ptr and not self.is_capturing(later) and not self.is_capturing(earlier):
+            later.wait_event(earlier.record(cupy.cuda.Event(disable_timing=True)))
+
+    def synchronize(self, stream: Stream) -> None:
+        checked(driver.cuStreamSynchronize(stream.ptr), "finish the stream's work")
+
+    def allocate(self, nbytes: int, stream: Stream) -> Buffer:
+        with stream:
+            memory = cupy.cuda.alloc(nbytes)
+        return Buffer(memory.ptr, nbytes, memory)
+
+    def borrow(self, nbytes: int, stream: Stream) -> Buffer:
+        if not self.is_capturing(stream):
+            return self.allocate(nbytes, stream)
+        # The graph owns this memory. A block of CuPy's pool could be freed before a replay.
+        address = checked(driver.cuMemAllocAsync(nbytes, stream.ptr), f"allocate {nbytes} bytes in a graph")
+        return Buffer(int(address), nbytes, None)
+
+    def give_back(self, buffer: Buffer, stream: Stream) -> None:
+        if buffer.owner is None:
+            checked(driver.cuMemFreeAsync(buffer.address, stream.ptr), "free memory in a graph")
+
+    def zero(self, address: int, nbytes: int, stream: Stream) -> None:
+        checked(driver.cuMemsetD8Async(address, 0, nbytes, stream.ptr), f"clear {nbytes} bytes")
+
+    def write(self, address: int, data: NDArray[np.uint8], stream: Stream) -> None:
+        if not self.is_capturing(stream):
+            # From pageable memory, the driver has taken its own copy when this returns.
+            result = driver.cuMemcpyHtoDAsync(address, data.ctypes.data, data.nbytes, stream.ptr)
+            checked(result, f"copy {data.nbytes} bytes to the GPU")
+            return
+        contents = data.tobytes()
+        for start in range(0, len(contents), TABLE_BYTES):
+            piece = contents[start : start + TABLE_BYTES]
+            parameters = struct.pack(f"<QQ{TABLE_BYTES}s", address + start, len(piece), piece)
+            self.launch(self.load(WRITE_BYTES), LaunchShape((1, 1, 1), 256), parameters, stream)
+
+    def read(self, address: int, nbytes: int, stream: Stream) -> NDArray[np.uint8]:
+        data = np.empty(nbytes, np.uint8)
+        if nbytes:
+            result = driver.cuMemcpyDtoHAsync(data.ctypes.data, address, nbytes, stream.ptr)
+            checked(result, f"copy {nbytes} bytes from the GPU")
+        self.synchronize(stream)
+        return data
+
+    def encode_tensor_map(self, spec: TensorMapSpec) -> bytes:
+        return encode_tensor_map(spec)
+
+    def load(self, variant: Variant) -> Kernel:
+        kernel = self._kernels.get(variant)
+        if kernel is None:
+            with self._loading:
+                if variant not in self._kernels:
+                    self._kernels[variant] = self._load(variant)
+            kernel = self._kernels[variant]
+        return kernel
+
+    def _load(self, variant: Variant) -> Kernel:
+        cubin = load_binary(variant, self.facts.architecture).cubin
+        action = f"load {variant.name} on {self.facts.name}"
+        with _capture_relaxed():
+            module = checked(driver.cuModuleLoadData(cubin), action)
+            kernel = checked(driver.cuModuleGetFunction(module, variant.entry.encode()), action)
+            attributes = driver.CUfunction_attribute
+            limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(driver.cuFuncSetAttribute(kernel, limit, variant.shared_bytes), action)
+            # Kernels that split an SM's memory differently cannot overlap on it.
+            carveout = attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            if variant.runs_beside_gemm:
+                checked(driver.cuFuncSetAttribute(kernel, carveout, 100), action)
+        return kernel
+
+    def resident_clusters(self, kernel: Kernel, shape: LaunchShape) -> int:
+        result = driver.cuOccupancyMaxActiveClusters(kernel, _launch_config(shape, 0))
+        return int(checked(result, "count the clusters that fit"))
+
+    def launch(self, kernel: Kernel, shape: LaunchShape, parameters: bytes, stream: Stream) -> None:
+        pointers = _ParameterPointers(parameters)  # every kernel takes one struct
+        config = _launch_config(shape, stream.ptr)
+        checked(driver.cuLaunchKernelEx(config, kernel, ctypes.addressof(pointers), 0), "launch a kernel")
+
+
+@functools.lru_cache(maxsize=1024)
+def _launch_config(shape: LaunchShape, stream_handle: int) -> Any:
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = shape.grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = shape.threads, 1, 1
+    config.sharedMemBytes = shape.shared_bytes
+    config.hStream = stream_handle
+    attributes = []
+    if shape.cluster > 1:
+        cluster = driver.CUlaunchAttribute()
+        cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        dimensions = cluster.value.clusterDim
+        dimensions.x, dimensions.y, dimensions.z = shape.cluster, 1, 1
+        attributes.append(cluster)
+    if shape.starts_early:
+        early = driver.CUlaunchAttribute()
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(early)
+    if attributes:
+        config.attrs = attributes
+    config.numAttrs = len(attributes)
+    return config
+
+
+@contextmanager
+def _capture_relaxed() -> Iterator[None]:
+    """Allow this thread calls that belong to no stream while some stream is being captured."""
+    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    previous = checked(driver.cuThreadExchangeStreamCaptureMode(relaxed), "relax the capture mode")
+    try:
+        yield
+    finally:
+        checked(driver.cuThreadExchangeStreamCaptureMode(previous), "restore the capture mode")
+
+
+_devices: dict[int, CudaDevice] = {}
+
+
+def cuda_device(gpu: int | None = None) -> CudaDevice:
+    """Return a GPU by its ordinal. The default is CuPy's current one."""
+    if reason := why_no_gpu():
+        raise NoGpuError(reason)
+    if gpu is None:
+        gpu = cupy.cuda.runtime.getDevice()
+    if gpu not in _devices:
+        if not 0 <= gpu < gpu_count():
+            raise ValueError(f"device={gpu} does not exist; there are {gpu_count()} GPUs, numbered from 0.")
+        _devices.setdefault(gpu, CudaDevice(gpu))
+    return _devices[gpu]

@@ -1,0 +1,60 @@
+"""The CUDA driver API, and the one place where its status codes become exceptions."""
+
+import functools
+from typing import Any
+
+from cuda.bindings import driver
+
+_SUCCESS = driver.CUresult.CUDA_SUCCESS
+_WITHOUT_A_GPU = "To run the kernels on the CPU, pass device=nvfp4_gemm.Simulator(...) and NumPy arrays."
+
+
+class CudaError(RuntimeError):
+    """A driver call failed. `status` is the driver's name for the reason."""
+
+    def __init__(self, action: str, status: Any) -> None:
+        _, text = driver.cuGetErrorString(status)
+        self.status: str = status.name
+        super().__init__(f"Could not {action}: {self.status} ({text.decode() if text else 'no details'}).")
+
+
+class NoGpuError(RuntimeError):
+    """There is no CUDA GPU to run on."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+        super().__init__(f"No GPU can be used: {reason}. {_WITHOUT_A_GPU}")
+
+
+def checked(result: tuple[Any, ...], action: str) -> Any:
+    """Return the last value of a driver call, or raise. `action` completes "Could not ..."."""
+    if result[0] == _SUCCESS:
+        return result[-1]
+    if result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise MemoryError(f"Could not {action}: the GPU is out of memory.")
+    raise CudaError(action, result[0])
+
+
+@functools.cache
+def why_no_gpu() -> str | None:
+    """Start the driver. Return None if it has a GPU, and otherwise the reason."""
+    try:
+        (status,) = driver.cuInit(0)
+    except (RuntimeError, OSError):
+        return "the NVIDIA driver (libcuda) is not installed"
+    if status != _SUCCESS:
+        return f"the NVIDIA driver reports {status.name}"
+    major, minor = driver_version()
+    if major < 13:
+        return f"the driver supports CUDA {major}.{minor}, and 13.0 (driver 580) or later is needed"
+    return None if gpu_count() else "the NVIDIA driver sees no GPU"
+
+
+def gpu_count() -> int:
+    return int(checked(driver.cuDeviceGetCount(), "count the GPUs"))
+
+
+def driver_version() -> tuple[int, int]:
+    """Return the newest CUDA version that the driver supports."""
+    version = checked(driver.cuDriverGetVersion(), "read the driver's version")
+    return version // 1000, version % 1000 // 10
