@@ -120,6 +120,7 @@ CASES = [
     f"fma.rn.f32 {f32(2**-46)}, {f32(1) + 1}, {f32(1) + 1}, {f32(-1) + 2}",
     # The product is a tie in float32, and the addend too small for float64 to keep.
     f"fma.rn.f32 {f32(1 + 2**-11) + 1}, {f32(1 + 2**-12)}, {f32(1 + 2**-12)}, {f32(2**-100)}",
+    "mul.rn.f32x2 64:0x40C00000C0000000, 64:0x400000003F800000, 64:0x40400000C0000000",
     "mul.f16x2 0x0C008002, 0x02000001, 0x4800C000",
     "mul.rn.bf16x2 0x3F000002, 0x00400001, 0x7E804000",
     "fma.rn.f16x2 0x47000001, 0x40000001, 0x42003C00, 0x3C000000",
@@ -213,6 +214,13 @@ def test_fma_rounds_once():
     for x, y, z, result in zip(a.tolist(), b.tolist(), c.tolist(), results, strict=True):
         error = abs(Fraction(x) * Fraction(y) + Fraction(z) - Fraction(float(result)))
         assert error <= Fraction(float(np.spacing(abs(result)))) / 2
+
+
+def test_remembered_arithmetic_is_reused_only_for_equal_inputs():
+    body = "and.b32 %r1, %t, 95; shr.u32 %r2, %warp, 2; bar.sync 0;" + "mad.lo.u32 %r1, %r1, 3, %r2;" * 8
+    t = np.arange(256)
+    result = run(body + "st.global.u32 [%mine], %r1;", threads=256)
+    np.testing.assert_array_equal(result, (t & 95) * 3**8 + t // 128 * (3**8 - 1) // 2)
 
 
 def test_mov_packs_and_unpacks_low_parts_first():

@@ -198,14 +198,29 @@ def test_only_resident_ctas_can_wait_for_each_other(threads, shared_bytes, resid
     ],
 )
 def test_an_early_launch_must_wait_before_touching_its_predecessors_data(early, check):
-    def launch_both(device):
-        buffers = [upload(device, np.zeros(64, np.uint32)) for _ in range(2)]
-        parameters = struct.pack("<QQ", *[buffer.address for buffer in buffers])
-        for body in ("ld.global.u32 %r1, [%source]; st.global.u32 [%mine], %r1;", early):
-            kernel = device.load_ptx(module(body, "sm_100a"), "kernel")
-            device.launch(kernel, LaunchShape((1, 1, 1), 32, starts_early=True), parameters, None)
+    assert failed_checks(lambda device: launch_after_a_copy(device, early)) == {check}
 
-    assert failed_checks(launch_both) == {check}
+
+@pytest.mark.parametrize(
+    ("between", "check"),
+    [
+        ("griddepcontrol.wait; griddepcontrol.launch_dependents;", None),
+        ("griddepcontrol.wait;", None),
+        ("griddepcontrol.launch_dependents; griddepcontrol.wait;", "grid-dependency"),
+        ("", "grid-dependency"),
+    ],
+)
+def test_an_early_launch_can_overlap_more_than_one(between, check):
+    last = "ld.global.u32 %r1, [%mine];"
+    assert failed_checks(lambda device: launch_after_a_copy(device, between, last)) == {check}
+
+
+def launch_after_a_copy(device, *bodies):
+    buffers = [upload(device, np.zeros(64, np.uint32)) for _ in range(2)]
+    parameters = struct.pack("<QQ", *[buffer.address for buffer in buffers])
+    for body in ("ld.global.u32 %r1, [%source]; st.global.u32 [%mine], %r1;", *bodies):
+        kernel = device.load_ptx(module(body, "sm_100a"), "kernel")
+        device.launch(kernel, LaunchShape((1, 1, 1), 32, starts_early=True), parameters, None)
 
 
 SPEC = TensorMapSpec("UINT8", 4096, (100, 7), (112,), (64, 8), 64)

@@ -134,6 +134,18 @@ def test_setmaxnreg_shares_out_the_ctas_registers(wanted, check):
     assert failed_checks(lambda device: run(body, device=device, threads=384), "sm_90a") == {check}
 
 
+@pytest.mark.parametrize(("name", "can_fail"), [("try_wait", True), ("test_wait", False)])
+def test_only_try_wait_fails_spuriously(name, can_fail):
+    body = f"""
+        @%first mbarrier.init.shared::cta.b64 [%s], 1; bar.warp.sync -1; mov.u32 %r1, 0; mov.u32 %r2, 0;
+        again: mbarrier.{name}.parity.shared::cta.b64 %p1, [%s], 1; @!%p1 add.u32 %r1, %r1, 1;
+        add.u32 %r2, %r2, 1; setp.lt.u32 %p2, %r2, 500; @%p2 bra again;
+        st.global.u32 [%mine], %r1;
+    """
+    failures = run(body)[0]
+    assert 0 < failures < 100 if can_fail else failures == 0
+
+
 def test_the_seed_alone_decides_the_order_of_warps():
     body = "atom.global.add.u32 %r1, [%source], 1; st.global.u32 [%mine], %r1;"
     orders = [run(body, device=Simulator(seed=seed), threads=256).tolist() for seed in (0, 1, 0)]

@@ -88,20 +88,20 @@ class Simulator(Device):
         self._random = random.Random(seed)
         self._memory = GlobalMemory()
         self._kernels: dict[Variant, SimulatedKernel] = {}
-        self._last_traffic: Traffic | None = None  # None after a copy, which no launch can overlap
+        self._unfinished: list[Traffic] = []  # what an early launch could overlap. A copy ends that
 
     def allocate(self, nbytes: int, stream: Stream = None) -> Buffer:
         allocation = self._memory.allocate(int(nbytes))
         return Buffer(allocation.address, allocation.nbytes, allocation)
 
     def write(self, address: int, data: NDArray[np.uint8], stream: Stream = None) -> None:
-        self._last_traffic = None
+        self._unfinished = []
         if data.size:
             allocation, offset = self._memory.find(int(address), data.nbytes)
             allocation.write(offset, data.reshape(-1).view(np.uint8))
 
     def read(self, address: int, nbytes: int, stream: Stream = None) -> NDArray[np.uint8]:
-        self._last_traffic = None
+        self._unfinished = []
         if nbytes == 0:
             return np.empty(0, np.uint8)
         allocation, offset = self._memory.find(int(address), nbytes)
@@ -157,11 +157,11 @@ class Simulator(Device):
             self._random,
             self.waived,
         )
-        launch.traffic.predecessor = self._last_traffic if shape.starts_early else None
-        self._last_traffic = None
+        earlier, self._unfinished = self._unfinished if shape.starts_early else [], []
+        launch.traffic.predecessors = earlier
         launch.run()
-        launch.traffic.predecessor = None
-        self._last_traffic = launch.traffic
+        launch.traffic.forget_details()
+        self._unfinished = [launch.traffic] if launch.holds_back_dependents else [*earlier, launch.traffic]
         self.launches.append(LaunchCounts(kernel.program.entry.name, tuple(sm.counts for sm in launch.sms)))
 
     def _filled(self, contents: bytes, is_read_only: bool) -> Allocation:

@@ -35,7 +35,7 @@ WAIVABLE_CHECKS = {
     "swizzle-alignment": "a swizzled tile that does not start where its pattern repeats",
     "peer-not-started": "an access to a CTA that is not known to have started",
     "early-exit": "a CTA exits while a peer or an asynchronous operation may still use its memory",
-    "grid-dependency": "an early launch touches its predecessor's data before `griddepcontrol.wait`",
+    "grid-dependency": "an early launch touches an earlier one's data before `griddepcontrol.wait`",
     "wgmma-fence": "`wgmma` uses registers written since the last `wgmma.fence`",
     "wgmma-registers": "registers are touched while a `wgmma` may still use them",
 }

@@ -32,6 +32,7 @@ from nvfp4_gemm.simulator.ptx.registry import instruction
 _SYMBOLS = {"and": "&", "or": "|", "xor": "^"}
 _WORD = 0xFFFFFFFF
 _WORD_TYPES = ("u32", "u64", "s32", "s64")
+_BYTE = UNSIGNED[8]
 _NIBBLE_SHIFTS = np.arange(0, 16, 4)
 _FIRST_BYTES = LANE_IDS.repeat(4).astype(np.intp) * 4
 _BYTE_PLACES = np.array([0, 1, 2, 3, 128, 129, 130, 131])
@@ -186,20 +187,24 @@ def _find_top_bit(e: Emitter) -> None:
 
 
 @lru_cache(maxsize=4096)
-def _byte_choices(selectors: int | bytes) -> tuple[Array, Array | None]:
-    """Return where each result byte is in the bytes of a and then b, and which bytes become signs."""
+def _byte_choices(selectors: int | bytes) -> tuple[Array, bool, Array | None]:
+    """Return where each result byte is in the bytes of a and b, if any is in b, and which become signs."""
     words = broadcast(selectors, 32) if isinstance(selectors, int) else np.frombuffer(selectors, np.uint32)
     nibbles = (words[:, None] >> _NIBBLE_SHIFTS).ravel()
     signs = nibbles & 8 != 0
-    return _FIRST_BYTES + _BYTE_PLACES.take(nibbles & 7), signs if np.count_nonzero(signs) else None
+    places = _FIRST_BYTES + _BYTE_PLACES.take(nibbles & 7)
+    return places, 4 in (nibbles & 4).tolist(), signs if np.count_nonzero(signs) else None
 
 
 def _permute(a: Value, b: Value, selectors: Value) -> Value:
-    places, signs = _byte_choices(selectors if type(selectors) is int else selectors.tobytes())
-    chosen = np.frombuffer(spread(a, 32).tobytes() + spread(b, 32).tobytes(), np.uint8).take(places)
+    places, needs_b, signs = _byte_choices(selectors if type(selectors) is int else selectors.tobytes())
+    if needs_b:
+        chosen = np.frombuffer(spread(a, 32).tobytes() + spread(b, 32).tobytes(), _BYTE).take(places)
+    else:
+        chosen = spread(a, 32).view(_BYTE).take(places)
     if signs is not None:
         chosen = np.where(signs, (chosen.view(np.int8) >> 7).view(np.uint8), chosen)
-    words = chosen.view(np.uint32)
+    words = chosen.view(UNSIGNED[32])
     return words.item(0) if type(a) is type(b) is type(selectors) is int else words
 
 

@@ -16,11 +16,10 @@ from nvfp4_gemm.simulator.machine.lanes import (
     Value,
     agreeing,
     blend,
-    in_lane,
     lane_flags,
-    lane_numbers,
     mask_of,
     settle,
+    spread,
 )
 from nvfp4_gemm.simulator.ptx.emitter import Emitter
 from nvfp4_gemm.simulator.ptx.registry import Trait, instruction
@@ -116,7 +115,7 @@ def _reduce(e: Emitter) -> None:
 
     def combine(warp: "Warp", lanes: int, a: Value, members: Value) -> Value:
         def total(team: int) -> int:
-            values = [in_lane(a, lane) ^ sign for lane in lane_numbers(team)]
+            values = (spread(a, 32) ^ sign)[lane_flags(team)].tolist()
             return (reduce(combiners[name], values) ^ sign) % 2**32
 
         return _by_team(warp, lanes, members, 32, total)

@@ -82,9 +82,10 @@ def _nanosleep(e: Emitter) -> None:
 
 @instruction("griddepcontrol")
 def _grid_dependency(e: Emitter) -> None:
-    # A launch that may start early is always assumed to have, so permitting that changes nothing.
     if e.need("wait", "launch_dependents") == "wait":
         e.perform(lambda warp, lanes: warp.learn(PREVIOUS_GRID_DONE))
+    else:
+        e.perform(lambda warp, lanes: warp.cta.admit_dependents(warp.known.finished))
 
 
 def _set_register_limit(warp: "Warp", lanes: int, limit: int, increases: bool) -> None:

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from nvfp4_gemm.simulator.machine.warp import Warp
 
 
+_SPURIOUS_FAILURES = 0.05  # the share of try_waits that time out whatever the phase
+
+
 def barrier_operand(e: Emitter, operand: str) -> tuple[str, str]:
     """Consume the state space and type, and return expressions for the space and the address."""
     space = e.take(*SHARED_SPACES)
@@ -118,6 +121,7 @@ def _test(
     address: Value,
     phase: Value,
     is_parity: bool,
+    may_give_up: bool,
     acquires: bool,
     scope: Scope,
 ) -> int:
@@ -126,6 +130,8 @@ def _test(
         if is_parity and number > 1:
             warp.report("mbarrier-parity", f"the parity is {number}")
         barrier = find_mbarrier(warp, warp.cta, _local_offset(warp, space, place))
+        if may_give_up and warp.launch.random.random() < _SPURIOUS_FAILURES:
+            continue
         if barrier.has_passed(warp, number & 1, acquires, scope):
             passed |= group
     return passed
@@ -136,4 +142,6 @@ def _translate_wait(e: Emitter) -> None:
     is_parity, acquires = bool(e.take("parity")), e.take("acquire", "relaxed") != "relaxed"
     destination, address, phase, *_ = e.arguments(3, 4)
     operands = *barrier_operand(e, address), e.value(phase, 32 if is_parity else 64)
-    e.assign(destination, e.call(_test, *operands, is_parity, acquires, _scope(e)))
+    e.assign(
+        destination, e.call(_test, *operands, is_parity, e.name == "mbarrier.try_wait", acquires, _scope(e))
+    )

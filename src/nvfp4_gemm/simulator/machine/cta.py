@@ -47,6 +47,7 @@ class Cta:
         self.started = cluster.new_event()
         self._visits: list[Access] = []  # uses of this CTA's memory that must be over before it exits
         self._known_at_exit = 0
+        self._has_admitted_dependents = False
         self.warps = [Warp(self, index) for index in range(-(-launch.shape.threads // WARP_SIZE))]
         self.live_warps = len(self.warps)
         for warp in self.warps:
@@ -66,6 +67,12 @@ class Cta:
         if not self._visits or self._visits[-1].event != access.event:
             self._visits.append(access)
 
+    def admit_dependents(self, finished: int) -> None:
+        """The next launch may start once every CTA has done this or exited. `finished` is what it knew."""
+        if not self._has_admitted_dependents and finished & PREVIOUS_GRID_DONE:
+            self.cluster.launch.holds_back_dependents = True
+        self._has_admitted_dependents = True
+
     def retire(self, warp: Warp) -> None:
         self.live_warps -= 1
         self._known_at_exit |= warp.known.finished
@@ -75,6 +82,7 @@ class Cta:
         self.cluster.barrier.leave(warp)
         if self.live_warps:
             return
+        self.admit_dependents(self._known_at_exit)
         for access in self._visits:
             if not access.event & self._known_at_exit:
                 warp.report("early-exit", f"the CTA exits without having waited for {access}")

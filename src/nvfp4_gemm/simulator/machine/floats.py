@@ -79,7 +79,7 @@ def sum_for_rounding(a: Array, b: Array) -> Array:
 def to_bits(values: Array, form: Format, nans: Array | None = None) -> Array:
     nans = np.isnan(values) if nans is None else nans
     bits = values.view(form.storage)
-    return np.where(nans, form.storage.type(form.nan), bits) if np.count_nonzero(nans) else bits
+    return np.where(nans, form.storage.type(form.nan), bits) if 1 in nans.tobytes() else bits
 
 
 def flush_subnormals(values: Array, form: Format) -> Array:

@@ -80,7 +80,7 @@ class Traffic:
         self.writer_of: dict[int, Array] = {}  # for each byte, an index into `writes`, or 0
         self.read_extents: dict[int, list[int]] = {}
         self.writes: list[Access | None] = [None]
-        self.predecessor: Traffic | None = None  # of a launch that may overlap the one before it
+        self.predecessors: list[Traffic] = []  # of the launches that may still run when this one starts
 
     def read(self, access: Access, allocation: Allocation, start: int, stop: int, select: Selector) -> None:
         slot = allocation.slot
@@ -89,7 +89,7 @@ class Traffic:
             extent[0] = start
         if stop > extent[1]:
             extent[1] = stop
-        if self.predecessor or slot in self.writer_of:
+        if self.predecessors or slot in self.writer_of:
             self._check_writers(access, slot, select)
 
     def write(
@@ -100,12 +100,10 @@ class Traffic:
         if allocation.is_read_only:
             raise SimulationError("out-of-bounds", "a write to kernel parameters or constants")
         self._check_writers(access, slot, select)
-        if self.predecessor and not warp.known.finished & PREVIOUS_GRID_DONE:
-            first, last = self.predecessor.read_extents.get(slot, (0, 0))
+        for previous in self._unfinished(warp):
+            first, last = previous.read_extents.get(slot, (0, 0))
             if start < last and first < stop:
-                warp.report(
-                    "grid-dependency", "this overwrites memory that the previous launch may still read"
-                )
+                warp.report("grid-dependency", "this overwrites memory that an earlier launch may still read")
         if slot not in self.writer_of:
             self.writer_of[slot] = np.zeros(allocation.inverted.size, np.uint32)
         if access != self.writes[-1]:
@@ -113,11 +111,18 @@ class Traffic:
         warp.launch.progress += access.kind is not Kind.ATOMIC
         return self.writer_of[slot], len(self.writes) - 1
 
+    def forget_details(self) -> None:
+        """Keep only what a later launch asks about, so that this one's state can be freed."""
+        self.writes, self.predecessors = [], []
+
+    def _unfinished(self, warp: "Warp") -> list["Traffic"]:
+        return [] if warp.known.finished & PREVIOUS_GRID_DONE else self.predecessors
+
     def _check_writers(self, access: Access, slot: int, select: Selector) -> None:
-        warp, previous = access.warp, self.predecessor
-        is_early = not warp.known.finished & PREVIOUS_GRID_DONE
-        if is_early and previous and slot in previous.writer_of and select(previous.writer_of[slot]).any():
-            warp.report("grid-dependency", "the previous launch may not have written this memory yet")
+        warp = access.warp
+        for previous in self._unfinished(warp):
+            if slot in previous.writer_of and select(previous.writer_of[slot]).any():
+                warp.report("grid-dependency", "an earlier launch may not have written this memory yet")
         if slot in self.writer_of:
             writers = select(self.writer_of[slot])
             if np.count_nonzero(writers):

@@ -4,7 +4,7 @@ A value is a Python int when all lanes hold the same, and otherwise a contiguous
 integers as wide as the register. Arrays are never changed in place. A predicate is a bit mask of lanes.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -85,18 +85,18 @@ def in_lane(value: Value, lane: int) -> int:
     return value if type(value) is int else value.item(lane)
 
 
-def agreeing(lanes: int, *values: Value) -> Iterator[tuple[int, Sequence[int]]]:
-    """Split `lanes` into groups whose `values` are equal, and yield each group with its values."""
-    settled = [value if type(value) is int else settle(value, lanes) for value in values]
-    if all(type(value) is int for value in settled):
-        yield lanes, settled
-        return
+def agreeing(lanes: int, *values: Value) -> list[tuple[int, Sequence[int]]]:
+    """Split `lanes` into groups whose `values` are equal, and return each group with its values."""
+    if np.ndarray not in map(type, values):
+        return [(lanes, values)]
+    settled = [settle(value, lanes) for value in values]
+    if np.ndarray not in map(type, settled):
+        return [(lanes, settled)]
     groups: dict[tuple[int, ...], int] = {}
     for lane in lane_numbers(lanes):
         key = tuple(in_lane(value, lane) for value in settled)
         groups[key] = groups.get(key, 0) | 1 << lane
-    for key, group in groups.items():
-        yield group, key
+    return [(group, key) for key, group in groups.items()]
 
 
 def per_thread(action: Callable[..., None]) -> Callable[..., None]:
@@ -121,6 +121,7 @@ def lanewise(
 ) -> Callable[..., Value]:
     """Build an operation on values from its form for ints, its form for arrays, or both."""
 
+    @lru_cache(maxsize=64)  # the warps of a grid tend to repeat one another's scalar arithmetic
     def through_vector(*values: int) -> int:
         return in_lane(on_arrays(*map(broadcast, values, widths)), 0)
 

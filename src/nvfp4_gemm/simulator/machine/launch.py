@@ -23,6 +23,9 @@ from nvfp4_gemm.simulator.ptx.program import Program
 _POLL_RETRIES = 4000
 # Turns that warps may take without any store, arrival or exit before they are taken to loop for ever.
 _IDLE_TURNS = 200_000
+_MEMO_VALUES = 500_000  # about 100 MB of registers
+# Mostly long, because staying with one cluster keeps its state in the processor's cache.
+_TURNS_AT_A_TIME = (1, 4, 30, 300, 3000)
 
 
 class Cluster:
@@ -114,8 +117,11 @@ class Launch:
         self.shared_footprints = Footprints()
         self.tensor_footprints = Footprints()
         self.layouts: dict[object, Any] = {}  # address computations, which every CTA would repeat
+        self.memo: dict[object, tuple[Any, ...]] = {}
+        self._memo_values = 0
         self.nanoseconds = 2**40
         self.progress = 0  # grows with everything that another thread could be waiting for
+        self.holds_back_dependents = False  # whether the next launch starts only after the previous one ends
         self.ready: list[Cluster] = []
 
         directives = program.entry.directives
@@ -149,7 +155,7 @@ class Launch:
                     for strand in pollers:
                         strand.wake()
                 index = self.random.randrange(len(self.ready))
-                cluster, turns = self.ready[index], self.random.randrange(1, 200)
+                cluster, turns = self.ready[index], self.random.choice(_TURNS_AT_A_TIME)
                 if cluster.run(turns):
                     idle_turns += turns
                     if idle_turns > _IDLE_TURNS:
@@ -159,6 +165,12 @@ class Launch:
                 del self.ready[index]
                 if not cluster.barrier.members:
                     self._finish_cluster(cluster)
+
+    def remember(self, key: tuple[object, ...], values: tuple[Any, ...]) -> None:
+        self._memo_values += len(key) + len(values)
+        if self._memo_values > _MEMO_VALUES:
+            self.memo, self._memo_values = {}, 0
+        self.memo[key] = values
 
     def _start_cluster(self) -> None:
         sms = self._vacancies.pop()

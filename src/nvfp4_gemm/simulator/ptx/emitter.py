@@ -13,6 +13,7 @@ from nvfp4_gemm.simulator.machine.lanes import ALL_LANES, blend, settle
 from nvfp4_gemm.simulator.machine.special_registers import SPECIAL_REGISTERS
 from nvfp4_gemm.simulator.machine.warpgroup import RegisterUse
 from nvfp4_gemm.simulator.ptx.flow import Block, FlowGraph
+from nvfp4_gemm.simulator.ptx.memoization import memoized
 from nvfp4_gemm.simulator.ptx.parser import Instruction, parse_number, split_operands
 from nvfp4_gemm.simulator.ptx.registry import Trait, definition
 
@@ -225,7 +226,7 @@ class Emitter:
             *(f"registers[{name!r}] = {self._variables[name]}" for name in self.block.results),
             f"return {self._next or self.following_block}",
         ]
-        source = "\n    ".join(["def block(warp, registers, lanes):", *body])
+        source = "\n    ".join(["def block(warp, registers, lanes):", *memoized(body, str(self.block.start))])
         namespace: dict[str, Any] = dict(self._constants)
         exec(compile(source, f"<PTX block at line {self.block.instructions[0].line}>", "exec"), namespace)
         return namespace["block"]

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from nvfp4_gemm.simulator.ptx.emitter import Emitter
 
 Translator = Callable[["Emitter"], None]
-FLOAT_TYPES = ("f16", "f16x2", "bf16", "bf16x2", "f32", "f64")
+FLOAT_TYPES = ("f16", "f16x2", "bf16", "bf16x2", "f32", "f32x2", "f64")
 
 
 class Trait(Flag):
