@@ -9,7 +9,7 @@
 
 constexpr u32 kSlabWords = kSlabK / 8;
 
-extern "C" __global__ void __launch_bounds__(UNIT_TOKENS* kSlabWords)
+extern "C" __global__ void __maxnreg__(32)
     decode_activations(const __grid_constant__ Arguments<TABLE_BYTES> arguments) {
   const Problem& problem = arguments.problem;
   if (problem.table) wait_for_previous_kernel();  // which may have written it

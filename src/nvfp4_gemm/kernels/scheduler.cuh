@@ -33,40 +33,56 @@ struct Assignment {
 template <class Policy>
 struct ScheduleStorage {
   static constexpr u32 kWarps = Policy::kThreads / 32;
-  // Each thread sums a run of groups. These are the totals before each run.
-  u32 tiles_before[Policy::kThreads], cost_before[Policy::kThreads];
-  float2 warp_estimates[kWarps];
-  uint4 warp_totals[kWarps];
+  float2 run_estimates[kWarps];
+  uint4 run_totals[kWarps];
 };
 
+// A warp looks at a window of 32 groups, one in each lane. To start with, each warp adds up a run of
+// windows. With up to 32 groups there is one window, and nothing passes through shared memory.
 template <class Policy>
 class Scheduler {
  public:
-  // Every thread of the CTA constructs it. One whole warp then calls `next`.
+  // Every thread of the CTA constructs it. A whole warp then calls `next`.
   __device__ __forceinline__ Scheduler(const Problem& problem, ScheduleStorage<Policy>& storage, u32 worker,
                                        u32 workers)
-      : problem_(problem), storage_(storage), worker_(worker), workers_(workers) {
-    run_length_ = ceil_div(problem.group_count, Policy::kThreads);
-    const u32 first = min(threadIdx.x * run_length_, problem.group_count);
-    const u32 end = min(first + run_length_, problem.group_count);
-    const float2 estimate = estimate_totals(first, end);
+      : problem_(problem), worker_(worker), workers_(workers) {
+    const bool has_runs = problem.group_count > 32;
+    run_groups_ = 32 * ceil_div(problem.group_count, Policy::kThreads);
+    const u32 run = has_runs ? warp_index() : 0;
+    const u32 first = run * run_groups_, end = min(first + run_groups_, problem.group_count);
+
+    float2 estimate = estimate_run(first, end);
+    if (has_runs) {
+      if (lane_index() == 0) storage.run_estimates[run] = estimate;
+      __syncthreads();
+      estimate = {};
+#pragma unroll
+      for (const float2 part : storage.run_estimates) estimate = {estimate.x + part.x, estimate.y + part.y};
+    }
     // A tile may cost somewhat more than an even share, as that beats a narrower one and a hand-over.
     tile_budget_ = 1.2f * __fdividef(estimate.x, workers);
-    const uint4 totals = count_tiles(first, end);
-    tiles_ = totals.x;
-    cost_ = totals.y;
 
-    const u32 dearest = totals.z;
+    u32 dearest = 0;
+#pragma unroll 1
+    for (u32 group = first; group < end; group += 32) {
+      move_window(group, window_end_);
+      if (own_.tiles) dearest = max(dearest, own_.tile_cost);
+    }
+    dearest = __reduce_max_sync(kAllLanes, dearest);
+    total_ = window_end_;
+    if (has_runs) dearest = join_runs(storage, run, dearest);
+
     const bool many_waves = estimate.x > 3.0f * workers * dearest;
     const bool costs_fit = estimate.x < float(1u << 28);
-    if (Policy::kBestSharing == kInTurn || tiles_ <= workers)
+    if (Policy::kBestSharing == kInTurn || total_.tiles <= workers)
       sharing_ = kInTurn;
-    else if (Policy::kBestSharing == kOnDemand || !costs_fit || (many_waves && estimate.y > problem.cached_activation_kib))
+    else if (Policy::kBestSharing == kOnDemand || !costs_fit ||
+             (many_waves && estimate.y > problem.cached_activation_kib))
       sharing_ = kOnDemand;
     else
       sharing_ = kByCost;
     // No less than a tile, so that none is cut twice, and the sums are ready before they are wanted.
-    share_ = max(ceil_div(cost_, workers), dearest + Policy::kHandOverCost);
+    least_share_ = dearest + Policy::kHandOverCost;
   }
 
   __device__ __forceinline__ bool next(Assignment& assignment) {
@@ -75,8 +91,10 @@ class Scheduler {
     u32 first_block = 0, end_block = kAllBlocks;
     if (Policy::kBestSharing == kByCost && sharing_ == kByCost) {
       if (is_first) {
-        start_ = cut(worker_);
-        const Cut end = cut(worker_ + 1);
+        const u32 share = max(ceil_div(total_.cost, workers_), least_share_);
+        Cut end{};
+#pragma unroll 1
+        for (u32 side = 0; side < 2; ++side) start_ = end, end = cut((worker_ + side) * share);
         tile_ = end.tile + (end.block > 0);
         if (end.block > 0) end_block = end.block;
       }
@@ -84,24 +102,23 @@ class Scheduler {
       if (--tile_ == start_.tile) first_block = start_.block;
     } else {
       tile_ = is_first ? worker_ : Policy::kBestSharing == kInTurn || sharing_ == kInTurn ? tile_ + workers_ : claim();
-      if (tile_ >= tiles_) return false;
+      if (tile_ >= total_.tiles) return false;
     }
 
-    if (tile_ - group_.first_tile >= group_.tiling.tiles) group_ = find<false>(tile_);
-    const Tiling& tiling = group_.tiling;
-    const Extent& extent = group_.extent;
-    const u32 index = tile_ - group_.first_tile;
-    const u32 split = index / tiling.panels;
-    const u32 token = split * tiling.width;
-    assignment = {group_.index,
-                  extent.first_token + token,
-                  min(tiling.width, extent.tokens - token),
-                  (index - split * tiling.panels) * Policy::kTileRows,
-                  extent.rows,
-                  extent.k,
+    const u32 owner = find<&Totals::tiles>(tile_);
+    const auto owners = [&](u32 value) { return __shfl_sync(kAllLanes, value, owner); };
+    const u32 index = tile_ - owners(before_own_.tiles), panels = owners(own_.panels), width = owners(own_.width);
+    const u32 tokens = owners(extent_.tokens), k = owners(extent_.k);
+    const u32 split = index / panels, token = split * width;
+    assignment = {window_group_ + owner,
+                  owners(extent_.first_token) + token,
+                  min(width, tokens - token),
+                  (index - split * panels) * Policy::kTileRows,
+                  owners(extent_.rows),
+                  k,
                   first_block,
-                  min(end_block, ceil_div(extent.k, kBlockK)),
-                  tiling.tiles > tiling.panels};
+                  min(end_block, ceil_div(k, kBlockK)),
+                  tokens > width};
     return true;
   }
 
@@ -111,37 +128,27 @@ class Scheduler {
   struct Tiling {
     u32 width, panels, tiles, tile_cost;
   };
-  struct PlacedGroup {
-    u32 index, first_tile, cost_before;
-    Extent extent;
-    Tiling tiling;
+  struct Totals {
+    u32 tiles, cost;
   };
   struct Cut {
     u32 tile, block;
   };
 
-  static __device__ __forceinline__ Tiling tile_group(const Extent& extent, u32 widest) {
-    const u32 steps = ceil_div(extent.tokens, Policy::kTokenStep);
-    const u32 splits = ceil_div(steps, widest / Policy::kTokenStep);
-    const u32 width = (splits > 1 ? ceil_div(steps, splits) : steps) * Policy::kTokenStep;
-    const u32 panels = ceil_div(extent.rows, Policy::kTileRows);
-    return {width, panels, splits * panels,
-            ceil_div(extent.k, kBlockK) * Policy::block_cost(width) + Policy::tile_cost(width)};
-  }
-
-  // With little work, narrower tiles keep more workers busy.
-  __device__ __forceinline__ Tiling tile_group(const Extent& extent) const {
-    const float affordable = Policy::width_for(tile_budget_, ceil_div(extent.k, kBlockK));
-    return tile_group(extent, fminf(fmaxf(affordable, Policy::kNarrowest), Policy::kWidest));
+  __device__ __forceinline__ Extent lane_extent(u32 first_group) const {
+    const u32 group = first_group + lane_index();
+    return group < problem_.group_count ? load_extent(problem_, group) : Extent{};
   }
 
   // The cost with the widest tiles, and the KiB of 16-bit activations.
-  __device__ __forceinline__ float2 estimate_totals(u32 first, u32 end) {
+  __device__ __forceinline__ float2 estimate_run(u32 first, u32 end) const {
     float2 sums{};
-    for (u32 group = first; group < end; ++group) {
-      const Extent extent = load_extent(problem_, group);
-      const Tiling tiling = tile_group(extent, Policy::kWidest);
-      sums.x += float(tiling.tiles) * tiling.tile_cost;
+#pragma unroll 1
+    for (u32 group = first; group < end; group += 32) {
+      const Extent extent = lane_extent(group);
+      const float splits = ceil_div(extent.tokens, Policy::kWidest);
+      const u32 width = __fdividef(extent.tokens, fmaxf(splits, 1.0f));
+      sums.x += splits * ceil_div(extent.rows, Policy::kTileRows) * cost_of(width, extent.k);
       sums.y += float(extent.tokens) * extent.k * (2.0f / 1024);
     }
 #pragma unroll
@@ -149,91 +156,109 @@ class Scheduler {
       sums.x += __shfl_xor_sync(kAllLanes, sums.x, distance);
       sums.y += __shfl_xor_sync(kAllLanes, sums.y, distance);
     }
-    if (lane_index() == 0) storage_.warp_estimates[threadIdx.x / 32] = sums;
-    __syncthreads();
-    sums = {};
-#pragma unroll
-    for (const float2 warp : storage_.warp_estimates) sums = {sums.x + warp.x, sums.y + warp.y};
     return sums;
   }
 
-  // Fills the storage. Returns the tiles, their cost, and the cost of the dearest.
-  __device__ __forceinline__ uint4 count_tiles(u32 first, u32 end) {
-    u32 own_tiles = 0, own_cost = 0, dearest = 0;
-    for (u32 group = first; group < end; ++group) {
-      const Tiling tiling = tile_group(load_extent(problem_, group));
-      own_tiles += tiling.tiles;
-      own_cost += tiling.tiles * tiling.tile_cost;
-      if (tiling.tiles) dearest = max(dearest, tiling.tile_cost);
-    }
-    u32 tiles = own_tiles, cost = own_cost;
+  static __device__ __forceinline__ u32 cost_of(u32 width, u32 k) {
+    return ceil_div(k, kBlockK) * Policy::block_cost(width) + Policy::tile_cost(width);
+  }
+
+  // With little work, narrower tiles keep more workers busy.
+  __device__ __forceinline__ Tiling tile_group(const Extent& extent) const {
+    const float affordable = Policy::width_for(tile_budget_, ceil_div(extent.k, kBlockK));
+    const u32 widest = fminf(fmaxf(affordable, Policy::kNarrowest), Policy::kWidest);
+    const u32 steps = ceil_div(extent.tokens, Policy::kTokenStep);
+    const u32 splits = ceil_div(steps, ceil_div(widest, Policy::kTokenStep));
+    const u32 width = ceil_div(steps, max(splits, 1)) * Policy::kTokenStep;
+    const u32 panels = ceil_div(extent.rows, Policy::kTileRows);
+    return {width, panels, splits * panels, cost_of(width, extent.k)};
+  }
+
+  __device__ __forceinline__ void move_window(u32 first_group, Totals before) {
+    window_group_ = first_group;
+    window_start_ = before;
+    extent_ = lane_extent(first_group);
+    own_ = tile_group(extent_);
+    const Totals own{own_.tiles, own_.tiles * own_.tile_cost};
+    before_own_ = sum_of_lower_lanes(own, before);
+    window_end_ = {before.tiles + __reduce_add_sync(kAllLanes, own.tiles),
+                   before.cost + __reduce_add_sync(kAllLanes, own.cost)};
+  }
+
+  static __device__ __forceinline__ Totals sum_of_lower_lanes(Totals own, Totals base) {
+    Totals sum = own;
 #pragma unroll
     for (u32 distance = 1; distance < 32; distance *= 2) {
-      const u32 lower_tiles = __shfl_up_sync(kAllLanes, tiles, distance);
-      const u32 lower_cost = __shfl_up_sync(kAllLanes, cost, distance);
-      if (lane_index() >= distance) tiles += lower_tiles, cost += lower_cost;
+      const u32 tiles = __shfl_up_sync(kAllLanes, sum.tiles, distance);
+      const u32 cost = __shfl_up_sync(kAllLanes, sum.cost, distance);
+      if (lane_index() >= distance) sum = {sum.tiles + tiles, sum.cost + cost};
     }
-    dearest = __reduce_max_sync(kAllLanes, dearest);
-    if (lane_index() == 31) storage_.warp_totals[threadIdx.x / 32] = {tiles, cost, dearest, 0};
-    __syncthreads();
-
-    const uint4 warp = lane_index() < storage_.kWarps ? storage_.warp_totals[lane_index()] : uint4{};
-    const bool is_earlier = lane_index() < threadIdx.x / 32;
-    storage_.tiles_before[threadIdx.x] = tiles - own_tiles + __reduce_add_sync(kAllLanes, is_earlier ? warp.x : 0);
-    storage_.cost_before[threadIdx.x] = cost - own_cost + __reduce_add_sync(kAllLanes, is_earlier ? warp.y : 0);
-    const uint4 totals{__reduce_add_sync(kAllLanes, warp.x), __reduce_add_sync(kAllLanes, warp.y),
-                       __reduce_max_sync(kAllLanes, warp.z), 0};
-    __syncthreads();
-    return totals;
+    return {base.tiles + sum.tiles - own.tiles, base.cost + sum.cost - own.cost};
   }
 
-  // The group that holds a tile, or a point on the axis of cost. The target is below the total.
-  template <bool kByCostAxis>
-  __device__ __forceinline__ PlacedGroup find(u32 target) const {
-    const u32* before = kByCostAxis ? storage_.cost_before : storage_.tiles_before;
-    u32 reached = 0;
-#pragma unroll
-    for (u32 warp = 0; warp < storage_.kWarps; ++warp) reached += before[warp * 32 + lane_index()] <= target;
-    const u32 run = __reduce_add_sync(kAllLanes, reached) - 1;
-    u32 first_tile = storage_.tiles_before[run], cost_before = storage_.cost_before[run];
+  // Turns this run's totals into those of all runs, and returns the dearest tile's cost.
+  __device__ __forceinline__ u32 join_runs(ScheduleStorage<Policy>& storage, u32 run, u32 dearest) {
+    if (lane_index() == 0) storage.run_totals[run] = {total_.tiles, total_.cost, dearest, 0};
+    __syncthreads();
+    const uint4 totals = lane_index() < storage.kWarps ? storage.run_totals[lane_index()] : uint4{};
+    before_run_ = sum_of_lower_lanes({totals.x, totals.y}, {});
+    total_ = {__reduce_add_sync(kAllLanes, totals.x), __reduce_add_sync(kAllLanes, totals.y)};
+    window_start_ = window_end_ = {};  // it was counted from the start of its run
+    return __reduce_max_sync(kAllLanes, totals.z);
+  }
+
+  // Moves the window to a tile, or to a point on the axis of cost, and returns the lane whose group holds it.
+  template <u32 Totals::*kAxis>
+  __device__ __forceinline__ u32 find(u32 target) {
+    if (target < window_start_.*kAxis || target >= window_end_.*kAxis) {
+      const u32 run = last_lane_where(before_run_.*kAxis <= target);
+      u32 group = run * run_groups_;
+      window_end_ = {__shfl_sync(kAllLanes, before_run_.tiles, run), __shfl_sync(kAllLanes, before_run_.cost, run)};
 #pragma unroll 1
-    for (u32 group = run * run_length_;; ++group) {
-      const Extent extent = load_extent(problem_, group);
-      const Tiling tiling = tile_group(extent);
-      const u32 end_tile = first_tile + tiling.tiles, end_cost = cost_before + tiling.tiles * tiling.tile_cost;
-      if (target < (kByCostAxis ? end_cost : end_tile)) return {group, first_tile, cost_before, extent, tiling};
-      first_tile = end_tile, cost_before = end_cost;
+      do {
+        move_window(group, window_end_);
+        group += 32;
+      } while (target >= window_end_.*kAxis);
     }
+    return last_lane_where(before_own_.*kAxis <= target);
   }
 
-  // Where a worker's share starts, at the nearest block.
-  __device__ __forceinline__ Cut cut(u32 worker) {
-    const u32 position = worker * share_;
-    if (position >= cost_) return {tiles_, 0};
-    group_ = find<true>(position);
-    const u32 tile_cost = group_.tiling.tile_cost, blocks = ceil_div(group_.extent.k, kBlockK);
-    const u32 whole_tiles = (position - group_.cost_before) / tile_cost;
-    const u32 rest = position - group_.cost_before - whole_tiles * tile_cost;
-    const u32 block = __float2uint_rn(__fdividef(float(rest) * blocks, tile_cost));
-    const u32 tile = group_.first_tile + whole_tiles;
+  static __device__ __forceinline__ u32 last_lane_where(bool holds) { return 31 - __clz(__ballot_sync(kAllLanes, holds)); }
+
+  // The boundary of a block nearest to a point on the axis of cost.
+  __device__ __forceinline__ Cut cut(u32 position) {
+    if (position >= total_.cost) return {total_.tiles, 0};
+    const u32 owner = find<&Totals::cost>(position);
+    const auto owners = [&](u32 value) { return __shfl_sync(kAllLanes, value, owner); };
+    const u32 tile_cost = owners(own_.tile_cost), blocks = ceil_div(owners(extent_.k), kBlockK);
+    const u32 within_group = position - owners(before_own_.cost), whole_tiles = within_group / tile_cost;
+    const u32 block = __float2uint_rn(__fdividef(float(within_group - whole_tiles * tile_cost) * blocks, tile_cost));
+    const u32 tile = owners(before_own_.tiles) + whole_tiles;
     return block < blocks ? Cut{tile, block} : Cut{tile + 1, 0};
   }
 
   // There is one claim for each tile, counting every worker's last, so the counter ends at zero.
   __device__ __forceinline__ u32 claim() const {
     u32 claimed = 0;
-    if (lane_index() == 0) claimed = atomicInc(global_pointer<u32>(problem_.counters), tiles_ - 1);
+    if (lane_index() == 0) claimed = atomicInc(global_pointer<u32>(problem_.counters), total_.tiles - 1);
     return workers_ + uniform(claimed);
   }
 
   const Problem& problem_;
-  ScheduleStorage<Policy>& storage_;
   const u32 worker_, workers_;
-  u32 run_length_, tiles_, cost_, share_;
+  u32 run_groups_, least_share_;
   float tile_budget_;
+  Totals total_;
   Sharing sharing_;
+  Totals before_run_{};  // lane r holds run r's
+
+  u32 window_group_ = 0;
+  Totals window_start_{}, window_end_{};
+  Extent extent_{};  // of this lane's group in the window, like the next two
+  Tiling own_{};
+  Totals before_own_{};
+
   bool started_ = false;
   u32 tile_;
   Cut start_;
-  PlacedGroup group_{};
 };

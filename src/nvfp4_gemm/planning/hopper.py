@@ -17,7 +17,7 @@ from nvfp4_gemm.runtime.device import DeviceFacts, LaunchShape
 # kernels/hopper/storage.cuh has the same figures, and a test compares them.
 CTAS = 2
 THREADS = 384
-TOKEN_STEP = 8
+TOKEN_STEP = 16
 NARROWEST = 32
 WIDEST = 256
 BOX_TOKENS = (32, 8)

@@ -2,7 +2,8 @@
 
 from nvfp4_gemm.compiler.variants.variant import TABLE_BYTES, Variant
 
-_HOPPER_SHARED_BYTES = 232448
+# Short of the most there is, so that a CTA of the activation decoder fits on the same SM.
+_HOPPER_SHARED_BYTES = 230400
 
 
 def _hopper(prepared: bool, activation_type: str) -> Variant:

@@ -34,7 +34,9 @@ using Decoder = Bfloat16Decoder;
 using Decoder = Float16Decoder;
 #endif
 
-constexpr u32 kProducerRegisters = 56, kMathRegisters = 224;
+// The launch leaves 32 registers for 128 threads, so that a CTA of the activation decoder fits beside this one.
+constexpr u32 kLaunchRegisters = 160, kProducerRegisters = 64, kMathRegisters = 208;
+static_assert(kProducerRegisters + 2 * kMathRegisters == 3 * kLaunchRegisters);
 
 __device__ __forceinline__ void compute_tiles(const Problem& problem, Storage& storage) {
   const u32 thread = threadIdx.x - 128;
@@ -42,7 +44,7 @@ __device__ __forceinline__ void compute_tiles(const Problem& problem, Storage& s
   for (u32 turn = 0;; ++turn) {
     const Tile& tile = storage.queue.await_tile(turn);
     const u32 tokens = uniform(tile.tokens);
-    if (tokens == 0) return multiplier.close();
+    if (tokens == 0) return;
     const u32 first_slab = uniform(tile.first_slab), end_slab = uniform(tile.end_slab);
 
     if (end_slab == 0) {
@@ -78,7 +80,7 @@ __device__ __forceinline__ void init_barriers(Storage& storage) {
   __syncwarp();
 }
 
-extern "C" __global__ void __launch_bounds__(HopperPolicy::kThreads, 1)
+extern "C" __global__ void __maxnreg__(kLaunchRegisters)
     hopper_gemm(const __grid_constant__ Arguments<TABLE_BYTES> arguments) {
   Sums::declare();
   extern __shared__ __align__(1024) u8 shared[];
@@ -91,9 +93,12 @@ extern "C" __global__ void __launch_bounds__(HopperPolicy::kThreads, 1)
   cluster_arrive_relaxed();
   // The activation decoder lets this kernel start only once all earlier work has ended. Its own output
   // is then the one thing still to wait for, and the warp that loads it does so.
-  if (!problem.decoded) wait_for_previous_kernel();
+  const bool follows_anything = !problem.decoded;
+  const bool schedules_from_memory = problem.table || problem.sizes;
+  if (follows_anything && schedules_from_memory) wait_for_previous_kernel();
   let_next_kernel_start();
   Scheduler<HopperPolicy> scheduler(problem, storage.schedule, blockIdx.x / kCtas, gridDim.x / kCtas);
+  if (follows_anything) wait_for_previous_kernel();
   cluster_wait();
 
   if (warp < 4) {

@@ -126,13 +126,13 @@ __device__ __forceinline__ void load_activations(const Problem& problem, Storage
     if (tile.tokens == 0) return;
     storage.queue.finish(turn);
 
-    const u32 width = uniform(round_up(tile.tokens, kWidthStep));
+    const u32 width = uniform(instruction_width(tile.tokens));
     const u32 end_slab = uniform(tile.end_slab), rows_per_slab = uniform(tile.rows_per_slab);
     const u32 first_token = uniform(tile.activation_row), matrix = uniform(tile.activation_matrix);
     const u32 stage_slabs = ring.stage_slabs(width), slab_bytes = width * kTokenBytes;
     for (u32 slab = uniform(tile.first_slab); slab < end_slab; slab += stage_slabs, ++ring.turn) {
       const u32 slabs = min(stage_slabs, end_slab - slab);
-      const u32 offset = space.acquire(storage, ring, slabs * slab_bytes);
+      const u32 offset = space.acquire(storage, ring, stage_slabs * slab_bytes);
       const u32 loaded = shared_address(&storage.activations_loaded[ring.slot(ring.turn)]);
       const u32 own_slab = (slab ^ cluster_rank()) % 2;
       if (elect_one()) {

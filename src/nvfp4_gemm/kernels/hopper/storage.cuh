@@ -13,24 +13,23 @@ constexpr u32 kWeightStageBytes = kBlockSlabs * kPieceBytes;
 constexpr u32 kRawScalesOffset = kBlockSlabs * kPieceDataBytes;  // raw weights: all the data, then the atoms
 constexpr u32 kTokenBytes = 2 * kSlabK;
 constexpr u32 kActivationSlots = 16;
-constexpr u32 kActivationRingBytes = 134 * 1024;
+constexpr u32 kActivationRingBytes = 135 * 1024;
 constexpr u32 kTallBoxTokens = 32, kShortBoxTokens = 8;
-constexpr u32 kStagedTokens = 32;
-constexpr u32 kStoreBarriers = 1, kTurnBarriers = 3;  // named barriers, one of each for each math warpgroup
+constexpr u32 kStagedTokens = 64;
 
 // Costs count the time in which the tensor cores multiply one token by 128 rows and 256 k: 16 cycles.
 struct HopperPolicy {
   static constexpr u32 kThreads = kMathThreads + 128;
   static constexpr u32 kTileRows = kCtas * kCtaRows;
-  static constexpr u32 kTokenStep = kWidthStep, kNarrowest = 32, kWidest = 256;
+  static constexpr u32 kTokenStep = 16, kNarrowest = 32, kWidest = 256;
   static constexpr Sharing kBestSharing = kByCost;
   static constexpr u32 kHandOverCost = 200;
-  static constexpr u32 kDecodeCost = 8, kLeastBlockCost = 80, kStartCost = 40;
+  static constexpr u32 kDecodeCost = 6, kLeastBlockCost = 86, kStartCost = 70;
 
   static __device__ __forceinline__ u32 block_cost(u32 width) { return max(width + kDecodeCost, kLeastBlockCost); }
-  static __device__ __forceinline__ u32 tile_cost(u32 width) { return kStartCost + width / 2; }
+  static __device__ __forceinline__ u32 tile_cost(u32 width) { return kStartCost + width / 4; }
   static __device__ __forceinline__ float width_for(float cost, u32 blocks) {
-    return __fdividef(cost - kStartCost - blocks * kDecodeCost, blocks + 0.5f);
+    return __fdividef(cost - kStartCost - blocks * kDecodeCost, blocks + 0.25f);
   }
 };
 
@@ -54,7 +53,7 @@ struct Tile {
 struct Storage {
   u8 weights[kWeightStages][kWeightStageBytes];
   u8 activations[kActivationRingBytes];
-  u8 results[kMathWarps / 4][2][kStagedTokens * 128];
+  u8 results[kMathWarps / 4][kStagedTokens * 128];
   TileQueue<Tile, kCtas> queue;
   u64 weights_loaded[kWeightStages], weights_read[kWeightStages];
   u64 activations_loaded[kActivationSlots], activations_read[kActivationSlots];
@@ -70,7 +69,7 @@ struct ActivationRing {
   u32 turn = 0;
   u32 end = 0;
 
-  static __device__ constexpr u32 stage_slabs(u32 width) { return width <= kWidestForTwoSlabs ? 2 : 1; }
+  static __device__ constexpr u32 stage_slabs(u32 width) { return width <= 128 ? 2 : 1; }
   static __device__ __forceinline__ u32 slot(u32 turn) { return turn % kActivationSlots; }
   static __device__ __forceinline__ u32 parity(u32 turn) { return turn / kActivationSlots % 2; }
 

@@ -5,97 +5,107 @@
 #include "hopper/storage.cuh"
 #include "ptx/wgmma.cuh"
 
-constexpr u32 kStagedSums = kStagedTokens / 2;
+// A warpgroup's 64 rows of a tile, as one thread sees them.
+struct Results {
+  u64 out;  // of the first token and the warpgroup's first row
+  i64 token_stride;
+  u32 tokens, rows;
+  u32 row;  // this thread's first
+  float factor, biases[2];
 
-// Registers cannot be indexed at run time, so each part of the sums has its own branch.
-template <u32 kFirstPart = 0, u32 kParts = Sums::kCount / kStagedSums>
-__device__ __forceinline__ void finish_part(u32 part, float (&results)[kStagedSums], float factor,
-                                            const float (&biases)[2]) {
-  if constexpr (kParts == 1) {
-    Sums::read<kFirstPart * kStagedSums, kStagedSums>(results);
+  template <u32 kFirst, u32 kLength>
+  __device__ __forceinline__ void read(float (&values)[kLength]) const {
+    Sums::read<kFirst, kLength>(values);
 #pragma unroll
-    for (u32 i = 0; i < kStagedSums; ++i) results[i] = finish(results[i], factor, biases[i / 2 % 2]);
-  } else if (part < kFirstPart + kParts / 2) {
-    finish_part<kFirstPart, kParts / 2>(part, results, factor, biases);
-  } else {
-    finish_part<kFirstPart + kParts / 2, kParts / 2>(part, results, factor, biases);
+    for (u32 i = 0; i < kLength; ++i) values[i] = finish(values[i], factor, biases[i / 2 % 2]);
   }
-}
+};
 
 // Transposes through shared memory, so that each token's 64 results leave as one 128-byte line.
-__device__ __forceinline__ void store_lines(const float (&results)[kStagedSums], u32 buffer, u64 out, i64 token_stride,
-                                            u32 tokens, u32 rows, ElementType type, u32 thread) {
-  const u32 barrier = kStoreBarriers + thread / 128, lane = lane_index();
-  uint4 pairs[kStagedSums / 8];
-  const auto round_all = [&](ElementType known_type) {
-#pragma unroll
-    for (u32 i = 0; i < kStagedSums / 8; ++i) {
-      const float* eight = results + 8 * i;
-      pairs[i] = {round_pair(eight[0], eight[1], known_type), round_pair(eight[2], eight[3], known_type),
-                  round_pair(eight[4], eight[5], known_type), round_pair(eight[6], eight[7], known_type)};
-    }
-  };
-  type == kFloat16 ? round_all(kFloat16) : round_all(kBfloat16);
-
+template <ElementType kType, u32 kFirstToken = 0>
+__device__ __forceinline__ void store_lines(const Results& results, u32 buffer, u32 barrier, u32 thread) {
+  const u32 lane = lane_index();
   const u32 written_word = thread / 32 % 4 * 2 + lane / 8 % 2;
   const u32 written = buffer + (lane / 16 * 8 + lane % 8) * 128 + (written_word ^ lane % 8) * 16;
+  float values[kStagedTokens / 2];
+  results.read<kFirstToken / 2>(values);
+  named_barrier_sync(barrier, 128);  // the buffer's last contents have been read
 #pragma unroll
-  for (u32 i = 0; i < kStagedSums / 8; ++i) store_matrices_transposed(written + i * 16 * 128, pairs[i]);
+  for (u32 i = 0; i < kStagedTokens / 16; ++i) {
+    const float* eight = values + 8 * i;
+    store_matrices_transposed(written + i * 16 * 128,
+                              {round_pair(eight[0], eight[1], kType), round_pair(eight[2], eight[3], kType),
+                               round_pair(eight[4], eight[5], kType), round_pair(eight[6], eight[7], kType)});
+  }
   named_barrier_sync(barrier, 128);
 
   const u32 token = thread % 128 / 8, word = thread % 8;
   const u32 read = buffer + token * 128 + (word ^ token % 8) * 16;
+  const i32 tokens_left = word * 8 < results.rows ? results.tokens - token : 0;
+  u64 out = opaque(results.out + results.token_stride * (kFirstToken + token) + word * 16);
+  uint4 lines[kStagedTokens / 16];
 #pragma unroll
-  for (u32 i = 0; i < kStagedTokens / 16; ++i) pairs[i] = load_shared_quad(read + i * 16 * 128);
+  for (u32 i = 0; i < kStagedTokens / 16; ++i) lines[i] = load_shared_quad(read + i * 16 * 128);
 #pragma unroll
-  for (u32 i = 0; i < kStagedTokens / 16; ++i)
-    if (token + 16 * i < tokens && word * 8 < rows)
-      *global_pointer<uint4>(out + token_stride * (token + 16 * i) + word * 16) = pairs[i];
+  for (u32 i = 0; i < kStagedTokens / 16; ++i, out += 16 * results.token_stride)
+    store_global_if(i32(kFirstToken + 16 * i) < tokens_left, out, lines[i]);
+
+  constexpr u32 kNextToken = kFirstToken + kStagedTokens;
+  if constexpr (kNextToken < 2 * Sums::kCount)
+    if (kNextToken < results.tokens) store_lines<kType, kNextToken>(results, buffer, barrier, thread);
+}
+
+// Registers cannot be indexed at run time, so each part of the sums has its own branch.
+template <u32 kLength, u32 kFirstPart = 0, u32 kParts = Sums::kCount / kLength>
+__device__ __forceinline__ void read_part(const Results& results, u32 part, float (&values)[kLength]) {
+  if constexpr (kParts == 1)
+    results.read<kFirstPart * kLength>(values);
+  else if (part < kFirstPart + kParts / 2)
+    read_part<kLength, kFirstPart, kParts / 2>(results, part, values);
+  else
+    read_part<kLength, kFirstPart + kParts / 2, kParts / 2>(results, part, values);
 }
 
 // For float32, and for any stride, alignment or row count.
-__device__ __forceinline__ void store_elements(const float (&results)[kStagedSums], u64 out, i64 token_stride,
-                                               i64 row_stride, u32 tokens, u32 rows, ElementType type, u32 row) {
+__device__ __forceinline__ void store_elements(const Results& results, i64 row_stride, ElementType type) {
+  constexpr u32 kPartTokens = 32;
   const u32 first_token = lane_index() % 4 * 2;
-  const i32 tokens_left = tokens - first_token;
-  out += token_stride * first_token + row_stride * row;
+  u64 out = results.out + results.token_stride * first_token + row_stride * results.row;
+#pragma unroll 1
+  for (u32 part = 0; part * kPartTokens < results.tokens; ++part) {
+    float values[kPartTokens / 2];
+    read_part(results, part, values);
+    const i32 tokens_left = results.tokens - part * kPartTokens - first_token;
 #pragma unroll
-  for (u32 i = 0; i < kStagedSums / 2; ++i) {
-    const i32 token = i / 2 * 8 + i % 2;
-    const float* result = results + i / 2 * 4 + i % 2;
-    if (token < tokens_left && row < rows) store_element(out, result[0], type);
-    if (token < tokens_left && row + 8 < rows) store_element(out + 8 * row_stride, result[2], type);
-    out = opaque(out + (i % 2 ? 7 : 1) * token_stride);
+    for (u32 i = 0; i < kPartTokens / 4; ++i) {
+      const bool has_token = i32(i / 2 * 8 + i % 2) < tokens_left;
+      const float* value = values + i / 2 * 4 + i % 2;
+      if (has_token && results.row < results.rows) store_element(out, value[0], type);
+      if (has_token && results.row + 8 < results.rows) store_element(out + 8 * row_stride, value[2], type);
+      out = opaque(out + (i % 2 ? 7 : 1) * results.token_stride);
+    }
   }
 }
 
-__device__ __forceinline__ void store_tile(float shrink, const Tile& tile,
-                                           const Destination& destination, ElementType type, Storage& storage,
-                                           u32 thread) {
+__device__ __forceinline__ void store_tile(float shrink, const Tile& tile, const Destination& shared_destination,
+                                           ElementType type, Storage& storage, u32 thread) {
+  const Destination destination = shared_destination;
   const u32 warpgroup = uniform(thread / 128);
   const u32 first_row = tile.first_row + cluster_rank() * kCtaRows + warpgroup * 64;
   if (first_row >= tile.rows) return;
-  const u32 rows = min(tile.rows - first_row, 64), tokens = tile.tokens;
-  const u32 row = thread / 32 % 4 * 16 + lane_index() / 4;
-  const float biases[2] = {row < rows ? destination.load_bias(first_row + row) : 0.0f,
-                           row + 8 < rows ? destination.load_bias(first_row + row + 8) : 0.0f};
-  const float factor = destination.factor * shrink;
-  const i64 token_stride = destination.token_stride;
-  const bool stores_lines = destination.takes_wide_stores(type) && rows % 8 == 0;
-  u64 out = destination.out + destination.row_stride * first_row;
-
-  // The two buffers alternate, so one barrier for each part is enough, once the last tile's have been read.
-  named_barrier_sync(kStoreBarriers + warpgroup, 128);
-#pragma unroll 1
-  for (u32 token = 0; token < tokens; token += kStagedTokens, out += token_stride * kStagedTokens) {
-    float results[kStagedSums];
-    const u32 part = token / kStagedTokens;
-    finish_part(part, results, factor, biases);
-
-    if (stores_lines)
-      store_lines(results, shared_address(storage.results[warpgroup][part % 2]), out, token_stride, tokens - token,
-                  rows, type, thread);
-    else
-      store_elements(results, out, token_stride, destination.row_stride, tokens - token, rows, type, row);
+  const u32 rows = min(tile.rows - first_row, 64), row = thread / 32 % 4 * 16 + lane_index() / 4;
+  Results results{destination.out + destination.row_stride * first_row, destination.token_stride, tile.tokens, rows, row,
+                  destination.factor * shrink};
+  if (destination.bias) {
+#pragma unroll
+    for (u32 i = 0; i < 2; ++i) results.biases[i] = destination.load_bias(first_row + min(row + 8 * i, rows - 1));
   }
+
+  const u32 buffer = shared_address(storage.results[warpgroup]);
+  if (!destination.takes_wide_stores(type) || rows % 8)
+    store_elements(results, destination.row_stride, type);
+  else if (type == kFloat16)
+    store_lines<kFloat16>(results, buffer, 1 + warpgroup, thread);
+  else
+    store_lines<kBfloat16>(results, buffer, 1 + warpgroup, thread);
 }

@@ -1,4 +1,4 @@
-// Reads a math warp's 16 weight rows from the ring, and decodes them for wgmma.
+// Reads a math warp's 16 weight rows from the ring, one slab at a time, and decodes them for wgmma.
 //
 // For each 16 k, lane 4 g + q gives wgmma four registers: bytes q and q + 4 of rows g and g + 8.
 // Prepared weights are stored in that order. Raw weights are gathered into it, so both give the same bits.
@@ -23,23 +23,21 @@ class WeightReader {
     last_scales_kept_ = ~0u >> 8 * padded_scales;
   }
 
-  __device__ __forceinline__ void acquire() const {
-    barrier_wait(shared_address(&storage_.weights_loaded[turn_ % kWeightStages]), turn_ / kWeightStages % 2);
+  __device__ __forceinline__ void load_even(u32 slab) {
+    const u32 stage = turn_ % kWeightStages, place = slab % kBlockSlabs;
+    if (place == 0) barrier_wait(shared_address(&storage_.weights_loaded[stage]), turn_ / kWeightStages % 2);
+    const u32 stage_offset = stage * kWeightStageBytes;
+    // Raw rows are in TMA's 128-byte swizzle, which an exclusive or undoes.
+    even_data_ = PREPARED ? data_ + (stage_offset + place * kPieceBytes) : (data_ ^ place * 32) + stage_offset;
+    even_scales_ = scales_ + (stage_offset + place * (PREPARED ? kPieceBytes : kAtomBytes));
+    load(slab, even_data_, even_scales_);
   }
 
-  template <u32 kSlabs>
-  __device__ __forceinline__ void read(u32 first_slab, uint4 (&fragments)[kSlabs][4]) const {
-    const u32 stage = turn_ % kWeightStages * kWeightStageBytes, first_place = first_slab % kBlockSlabs;
-#pragma unroll
-    for (u32 i = 0; i < kSlabs; ++i) {
-      if (PREPARED)
-        read_prepared(stage + (first_place + i) * kPieceBytes, fragments[i]);
-      else
-        read_raw(stage, first_place + i, first_slab + i == last_slab_ ? last_scales_kept_ : ~0u, fragments[i]);
-    }
+  __device__ __forceinline__ void load_odd(u32 slab) {
+    load(slab, PREPARED ? even_data_ + kPieceBytes : even_data_ ^ 32, even_scales_ + (PREPARED ? kPieceBytes : kAtomBytes));
   }
 
-  // Hands the stage back. Called after the last read from it.
+  // Hands the stage back. Called after the last load from it.
   __device__ __forceinline__ void release() {
     fence_async_proxy();  // without it, TMA's next write can overtake the loads
     __syncwarp();
@@ -47,34 +45,36 @@ class WeightReader {
     ++turn_;
   }
 
- private:
-  __device__ __forceinline__ void read_prepared(u32 piece, uint4 (&steps)[4]) const {
-    const uint4 words = load_shared_quad(data_ + piece);
-    const uint2 scales = load_shared_pair(scales_ + piece);
-    steps[0] = Decoder::fragment_values(words.x), steps[1] = Decoder::fragment_values(words.y);
-    steps[2] = Decoder::fragment_values(words.z), steps[3] = Decoder::fragment_values(words.w);
-    apply_scales(steps, scales.x, scales.y);
-  }
-
-  __device__ __forceinline__ void read_raw(u32 stage, u32 place, u32 scales_kept, uint4 (&steps)[4]) const {
+  __device__ __forceinline__ void decode(uint4 (&steps)[4]) const {
 #pragma unroll
     for (u32 half = 0; half < 2; ++half) {
-      const u32 address = (data_ ^ (2 * place + half) * 16) + stage;  // undoes TMA's 128-byte swizzle
-      const uint4 upper = Decoder::packed_values(gather(load_shared_quad(address)));
-      const uint4 lower = Decoder::packed_values(gather(load_shared_quad(address + 8 * 128)));
-      steps[2 * half] = {upper.x, lower.x, upper.y, lower.y};
-      steps[2 * half + 1] = {upper.z, lower.z, upper.w, lower.w};
+      uint4 first, second;
+      if (PREPARED) {
+        first = Decoder::fragment_values(half ? words_[0].z : words_[0].x);
+        second = Decoder::fragment_values(half ? words_[0].w : words_[0].y);
+      } else {
+        const uint4 upper = Decoder::packed_values(gather(words_[2 * half]));
+        const uint4 lower = Decoder::packed_values(gather(words_[2 * half + 1]));
+        first = {upper.x, lower.x, upper.y, lower.y};
+        second = {upper.z, lower.z, upper.w, lower.w};
+      }
+      const u32 upper_scales = Decoder::scales(scale_words_.x >> 16 * half);
+      const u32 lower_scales = Decoder::scales(scale_words_.y >> 16 * half);
+      steps[2 * half] = scale(first, repeat_half<0>(upper_scales), repeat_half<0>(lower_scales));
+      steps[2 * half + 1] = scale(second, repeat_half<1>(upper_scales), repeat_half<1>(lower_scales));
     }
-    const u32 scales = scales_ + stage + place * kAtomBytes;
-    apply_scales(steps, load_shared_word(scales) & scales_kept, load_shared_word(scales + 8 * 16) & scales_kept);
   }
 
-  static __device__ __forceinline__ void apply_scales(uint4 (&steps)[4], u32 upper_bytes, u32 lower_bytes) {
+ private:
+  __device__ __forceinline__ void load(u32 slab, u32 data, u32 scales) {
+    if (PREPARED) {
+      words_[0] = load_shared_quad(data);
+      scale_words_ = load_shared_pair(scales);
+    } else {
 #pragma unroll
-    for (u32 half = 0; half < 2; ++half) {
-      const u32 upper = Decoder::scales(upper_bytes >> 16 * half), lower = Decoder::scales(lower_bytes >> 16 * half);
-      steps[2 * half] = scale(steps[2 * half], repeat_half<0>(upper), repeat_half<0>(lower));
-      steps[2 * half + 1] = scale(steps[2 * half + 1], repeat_half<1>(upper), repeat_half<1>(lower));
+      for (u32 i = 0; i < 4; ++i) words_[i] = load_shared_quad((data ^ i / 2 * 16) + i % 2 * 8 * 128);
+      const u32 kept = slab == last_slab_ ? last_scales_kept_ : ~0u;
+      scale_words_ = {load_shared_word(scales) & kept, load_shared_word(scales + 8 * 16) & kept};
     }
   }
 
@@ -91,6 +91,9 @@ class WeightReader {
 
   Storage& storage_;
   u32 data_, scales_;  // this lane's, in the ring's first slab
+  u32 even_data_, even_scales_;
   u32 turn_ = 0;
   u32 last_slab_, last_scales_kept_;
+  uint4 words_[4];
+  uint2 scale_words_;
 };

@@ -49,6 +49,13 @@ __device__ __forceinline__ void store_remote(u32 address, uint4 words, u32 barri
                : "memory");
 }
 
+// Predicated, where an `if` would branch.
+__device__ __forceinline__ void store_global_if(bool stores, u64 address, uint4 words) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(u32(stores)),
+               "l"(address), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+               : "memory");
+}
+
 __device__ __forceinline__ u32 load_acquire(const u32* address) {
   u32 value;
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");

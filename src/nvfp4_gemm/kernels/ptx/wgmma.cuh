@@ -1,9 +1,15 @@
-// Warpgroup MMA on sm_90a: 64 rows from registers times 8 to 256 rows from shared memory.
-// Macros: BFLOAT16, the type of both operands.
+// Warpgroup MMA on sm_90a: 64 rows from registers times `kWidth` rows from shared memory, 16 k deep.
 #pragma once
 #include "integers.cuh"
 
-constexpr u32 kWidthStep = 8, kWidestForTwoSlabs = 128;
+__device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+__device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <u32 kStillRunning>
+__device__ __forceinline__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
+}
 
 // The low word of a shared-memory descriptor. Adding 2 moves it on by 16 k. The high word is constant:
 // rows of 128 bytes in TMA's 128-byte swizzle (bit 62), with 1024 bytes to every eight rows (bits 32 to 45).
@@ -70,66 +76,25 @@ struct Sums {
 #define SUMS_248 SUMS_240 ", sum120, sum121, sum122, sum123"
 #define SUMS_256 SUMS_248 ", sum124, sum125, sum126, sum127"
 
-#define NARROW_WIDTHS(DO) \
-  DO(16) DO(24) DO(32) DO(40) DO(48) DO(56) DO(64) DO(72) DO(80) DO(88) DO(96) DO(104) DO(112) DO(120) DO(128)
-#define WIDE_WIDTHS(DO)                                                                                   \
-  DO(136) DO(144) DO(152) DO(160) DO(168) DO(176) DO(184) DO(192) DO(200) DO(208) DO(216) DO(224) DO(232) \
-  DO(240) DO(248) DO(256)
+// The widths that are compiled. Each costs the first call a quarter of a second.
+#define FOR_EACH_WGMMA_WIDTH(DO)                                                                      \
+  DO(8) DO(16) DO(32) DO(48) DO(64) DO(80) DO(96) DO(112) DO(128) DO(144) DO(160) DO(176) DO(192) \
+  DO(208) DO(224) DO(240) DO(256)
 
-#if BFLOAT16
-#define WGMMA_TYPES "f32.bf16.bf16"
-#else
-#define WGMMA_TYPES "f32.f16.f16"
-#endif
+// The narrowest of them that holds this many rows.
+__device__ constexpr u32 instruction_width(u32 rows) { return rows <= 8 ? 8 : round_up(rows, 16); }
 
-// Operands: 0 is the width's index, 1 and 2 the barriers, 3 whether to add, 4 and 5 the slabs' descriptors.
-#define STEP(WIDTH, SLAB, OFFSET, A, ADDS)                                                    \
-  "add.u32 start, " SLAB ", " #OFFSET "; mov.b64 b, {start, 0x40000040};\n"                   \
-  "wgmma.mma_async.sync.aligned.m64n" #WIDTH "k16." WGMMA_TYPES " {" SUMS_##WIDTH "}, {" A "}, b, " ADDS \
-  ", 1, 1, 0;\n"
-#define FIRST_SLAB(WIDTH)                                                                               \
-  STEP(WIDTH, "%4", 0, "%6, %7, %8, %9", "adds") STEP(WIDTH, "%4", 2, "%10, %11, %12, %13", "always") \
-  STEP(WIDTH, "%4", 4, "%14, %15, %16, %17", "always") STEP(WIDTH, "%4", 6, "%18, %19, %20, %21", "always")
-#define SECOND_SLAB(WIDTH)                                                                                  \
-  STEP(WIDTH, "%5", 0, "%22, %23, %24, %25", "always") STEP(WIDTH, "%5", 2, "%26, %27, %28, %29", "always") \
-  STEP(WIDTH, "%5", 4, "%30, %31, %32, %33", "always") STEP(WIDTH, "%5", 6, "%34, %35, %36, %37", "always")
-#if NO_ORDER
-#define BRANCH(WIDTH, STEPS)                                                \
-  "WIDTH_" #WIDTH ":\n wgmma.fence.sync.aligned;\n" STEPS \
-  "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; bra.uni DONE;\n"
-#else
-#define BRANCH(WIDTH, STEPS)                                                \
-  "WIDTH_" #WIDTH ":\nbar.sync %1, 256; wgmma.fence.sync.aligned;\n" STEPS \
-  "wgmma.commit_group.sync.aligned; bar.arrive %2, 256; wgmma.wait_group.sync.aligned 0; bra.uni DONE;\n"
-#endif
-#define ONE_SLAB_BRANCH(WIDTH) BRANCH(WIDTH, FIRST_SLAB(WIDTH))
-#define TWO_SLAB_BRANCH(WIDTH) BRANCH(WIDTH, FIRST_SLAB(WIDTH) SECOND_SLAB(WIDTH))
-#define TARGET(WIDTH) ", WIDTH_" #WIDTH
-#define JUMP(TARGETS, BRANCHES)                                                                             \
-  "{ .reg .pred adds, always; .reg .b32 start; .reg .b64 b; setp.ne.b32 adds, %3, 0; setp.eq.b32 always, 0, 0;\n" \
-  "WIDTHS: .branchtargets WIDTH_8" TARGETS ";\nbrx.idx.uni %0, WIDTHS;\n" BRANCHES "DONE: }"
-#define REGISTERS(A) "r"(A.x), "r"(A.y), "r"(A.z), "r"(A.w)
-#define SLAB_REGISTERS(A) REGISTERS(A[0]), REGISTERS(A[1]), REGISTERS(A[2]), REGISTERS(A[3])
+// Adds the product to the sums, or replaces them with it.
+template <u32 kWidth, bool kBfloat16>
+__device__ void wgmma(uint4 a, u32 b, bool adds);
 
-// Multiplies one or two slabs of 64 k into the sums, and waits for the result.
-//
-// The width is part of the instruction, so this jumps to one of many copies. Nothing is in flight outside
-// a copy, which is what lets ptxas give them all the same registers without serializing them.
-// Two warpgroups take turns: each waits on `own_turn`, issues, and arrives on `other_turn`.
-template <u32 kSlabs>
-__device__ __forceinline__ void wgmma_turn(u32 width, const uint4 (&a)[kSlabs][4], u32 b, bool adds, u32 own_turn,
-                                           u32 other_turn) {
-  const u32 index = width / kWidthStep - 1, second_b = b + width * 128 / 16;
-  if constexpr (kSlabs == 1)
-    asm volatile(JUMP(NARROW_WIDTHS(TARGET) WIDE_WIDTHS(TARGET),
-                      ONE_SLAB_BRANCH(8) NARROW_WIDTHS(ONE_SLAB_BRANCH) WIDE_WIDTHS(ONE_SLAB_BRANCH))
-                 :
-                 : "r"(index), "r"(own_turn), "r"(other_turn), "r"(u32(adds)), "r"(b), "r"(second_b), SLAB_REGISTERS(a[0])
-                 : "memory");
-  else
-    asm volatile(JUMP(NARROW_WIDTHS(TARGET), TWO_SLAB_BRANCH(8) NARROW_WIDTHS(TWO_SLAB_BRANCH))
-                 :
-                 : "r"(index), "r"(own_turn), "r"(other_turn), "r"(u32(adds)), "r"(b), "r"(second_b),
-                   SLAB_REGISTERS(a[0]), SLAB_REGISTERS(a[1])
-                 : "memory");
-}
+#define DEFINE_WGMMA(WIDTH, IS_BFLOAT16, TYPES)                                                  \
+  template <>                                                                                    \
+  __device__ __forceinline__ void wgmma<WIDTH, IS_BFLOAT16>(uint4 a, u32 b, bool adds) {         \
+    asm volatile("{ .reg .pred p; .reg .b64 b; setp.ne.b32 p, %5, 0; mov.b64 b, {%4, 0x40000040}; " \
+                 "wgmma.mma_async.sync.aligned.m64n" #WIDTH "k16.f32." TYPES " {" SUMS_##WIDTH   \
+                 "}, {%0, %1, %2, %3}, b, p, 1, 1, 0; }" ::"r"(a.x),                             \
+                 "r"(a.y), "r"(a.z), "r"(a.w), "r"(b), "r"(u32(adds)));                          \
+  }
+#define DEFINE_WGMMAS(WIDTH) DEFINE_WGMMA(WIDTH, false, "f16.f16") DEFINE_WGMMA(WIDTH, true, "bf16.bf16")
+FOR_EACH_WGMMA_WIDTH(DEFINE_WGMMAS)
