@@ -8,10 +8,11 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 from typing import NoReturn
 
-COMMANDS = ("build",)
+from nvfp4_gemm.benchmark.environment import installed_version
+
+COMMANDS = ("info", "demo", "bench", "build")
 
 _PROGRAM = "nvfp4-gemm"
 _FAILED = 1
@@ -42,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog=_PROGRAM, description="Grouped NVFP4 GEMM for Mixture-of-Experts models.")
-    parser.add_argument("--version", action="version", version=f"{_PROGRAM} {_version()}")
+    parser.add_argument("--version", action="version", version=f"{_PROGRAM} {installed_version(_PROGRAM)}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name in COMMANDS:
         module = importlib.import_module(f"{__name__}.{name}")
@@ -51,10 +52,3 @@ def _parser() -> argparse.ArgumentParser:
         module.add_arguments(subparser)
         subparser.set_defaults(run=module.run)
     return parser
-
-
-def _version() -> str:
-    try:
-        return metadata.version(_PROGRAM)
-    except metadata.PackageNotFoundError:
-        return "(run from source, not installed)"

@@ -1,0 +1,25 @@
+"""One way to compute one shape, ready to be checked and timed."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from nvfp4_gemm.benchmark.timing import Capture, Work, capture_with_cupy
+
+
+class Contender(NamedTuple):
+    calls: Sequence[Work]  # one for each set of arrays
+    read_result: Callable[[], NDArray[Any]]  # the last call's, with all groups in one [T, N]
+    moved_bytes: int
+    capture: Capture = capture_with_cupy
+    kernel: str | None = None
+    staged: tuple[str, ...] = ()
+
+
+class Entry(NamedTuple):
+    """A contender that has yet to be set up, which may fail."""
+
+    name: str
+    is_ours: bool
+    set_up: Callable[[], Contender]

@@ -1,0 +1,36 @@
+"""How long the host takes to queue a call."""
+
+import statistics
+
+import cupy
+
+from nvfp4_gemm.benchmark.ours import Setting, new_call, new_weights
+from nvfp4_gemm.benchmark.results import HostTiming
+from nvfp4_gemm.benchmark.shapes import Shape
+from nvfp4_gemm.benchmark.timing import host_us
+from nvfp4_gemm.benchmark.verification import Expected
+
+# Too few to fill the driver's queue, which would make the host wait for the GPU.
+_CALLS = 48
+_NEW_ARRAYS = 12
+
+METHOD = (
+    f"The median time on the host's clock of {_CALLS} calls, with no wait for the GPU. Each one-shot call "
+    "has activation and output arrays that no call has seen, made outside the timed part."
+)
+
+
+def measure_host_time(shape: Shape, setting: Setting) -> HostTiming:
+    weights = new_weights(shape, setting.form, setting.is_raw)
+    first = new_call(shape, setting, weights)
+    first.run()
+    Expected.from_patterns(shape).check_stacked(first.out.get())
+
+    plan = first.plan()
+    plan_runs = [host_us(plan.run) for _ in range(_CALLS)]
+    one_shots = []
+    for _ in range(_CALLS // _NEW_ARRAYS):
+        calls = [new_call(shape, setting, weights) for _ in range(_NEW_ARRAYS)]
+        cupy.cuda.get_current_stream().synchronize()
+        one_shots += [host_us(call.run) for call in calls]
+    return HostTiming(shape.name, setting.name, statistics.median(plan_runs), statistics.median(one_shots))

@@ -1,0 +1,61 @@
+"""Random matrices of any size, for the price of one small draw.
+
+A matrix goes round a pattern of random NVFP4 blocks. Its decoded values, which are exact in both 16-bit
+types, go round the decoded pattern, so every contender multiplies the same numbers.
+"""
+
+import functools
+
+import cupy
+import numpy as np
+from numpy.typing import NDArray
+
+from nvfp4_gemm import reference
+from nvfp4_gemm.benchmark.memory import repeated
+from nvfp4_gemm.formats import BLOCK_VALUES
+from nvfp4_gemm.runtime.arrays import numpy_dtype
+
+# A prime, so that equal rows are this many rows apart whatever K is.
+_BLOCKS = 262139
+# 0.25 to 1.875, with every mantissa. Sums then stay far inside float16's range.
+_SCALE_BYTES = (0x28, 0x40)
+
+
+class Pattern:
+    def __init__(self, seed: int) -> None:
+        random = np.random.default_rng(seed)
+        self.data = random.integers(0, 256, (_BLOCKS, BLOCK_VALUES // 2), np.uint8)
+        self.scales = random.integers(*_SCALE_BYTES, (_BLOCKS, 1), np.uint8)
+        self._values = reference.decode(self.data, self.scales)
+
+    def rows(self, indices: NDArray[np.intp], k: int) -> NDArray[np.float64]:
+        """Return the values of some rows of a matrix, or of a stack whose rows are counted through."""
+        row_blocks = k // BLOCK_VALUES
+        blocks = (indices[:, None] * row_blocks + np.arange(row_blocks)) % _BLOCKS
+        return self._values.take(blocks, axis=0).reshape(len(indices), k)
+
+    def packed(self, *shape: int) -> tuple[cupy.ndarray, cupy.ndarray]:
+        """Return new data and row-layout scales on the GPU, for a shape in values."""
+        *leading, k = shape
+        data, scales = self._on_gpu["data"], self._on_gpu["scales"]
+        return repeated(data, (*leading, k // 2)), repeated(scales, (*leading, k // BLOCK_VALUES))
+
+    def decoded(self, dtype: str, *shape: int) -> cupy.ndarray:
+        """Return a new float16 or bfloat16 array on the GPU."""
+        return repeated(self._on_gpu[dtype], shape)
+
+    @functools.cached_property
+    def _on_gpu(self) -> dict[str, cupy.ndarray]:
+        arrays = {"data": self.data, "scales": self.scales}
+        arrays |= {name: self._values.astype(numpy_dtype(name)) for name in ("float16", "bfloat16")}
+        return {name: cupy.asarray(array) for name, array in arrays.items()}
+
+
+@functools.cache
+def activation_pattern() -> Pattern:
+    return Pattern(seed=1)
+
+
+@functools.cache
+def weight_pattern() -> Pattern:
+    return Pattern(seed=2)

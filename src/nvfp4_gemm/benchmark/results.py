@@ -1,0 +1,147 @@
+"""What a run found. Times are microseconds for one call."""
+
+import statistics
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from nvfp4_gemm.benchmark.shapes import HEADLINE, SHAPES, Shape
+
+
+@dataclass(frozen=True)
+class Timing:
+    """GPU time of one contender on one shape."""
+
+    shape: str
+    contender: str
+    is_ours: bool
+    samples_us: tuple[float, ...]
+    moved_bytes: int  # in the contender's own formats
+    kernel: str | None = None
+    staged: tuple[str, ...] = ()
+
+    @property
+    def microseconds(self) -> float:
+        return statistics.median(self.samples_us)
+
+    @property
+    def spread(self) -> float:
+        """The interquartile range, as a share of the median."""
+        low, _, high = statistics.quantiles(self.samples_us, n=4)
+        return (high - low) / self.microseconds
+
+    @property
+    def teraflops(self) -> float:
+        return SHAPES[self.shape].flops / self.microseconds / 1e6
+
+    @property
+    def terabytes_per_second(self) -> float:
+        return self.moved_bytes / self.microseconds / 1e6
+
+
+@dataclass(frozen=True)
+class LeaderboardTiming:
+    shape: str
+    contender: str
+    tensors: str  # the library that made them
+    mean_us: float
+    standard_error_us: float
+    samples: int
+    host_us: float
+
+
+@dataclass(frozen=True)
+class HostTiming:
+    shape: str
+    contender: str
+    plan_run_us: float
+    one_shot_us: float
+
+
+@dataclass(frozen=True)
+class Failure:
+    contender: str
+    shape: str | None
+    is_ours: bool
+    reason: str
+    traceback: str
+
+
+@dataclass
+class Ceilings:
+    """The GPU's measured limits. One that could not be measured is None."""
+
+    terabytes_per_second: float | None = None
+    teraflops: float | None = None
+
+    def floor_us(self, shape: Shape) -> float | None:
+        """Return the least time that the known limits allow, with NVFP4 operands."""
+        limits = (shape.moved_bytes(), self.terabytes_per_second), (shape.flops, self.teraflops)
+        return max((work / rate / 1e6 for work, rate in limits if rate is not None), default=None)
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """A peer's time over ours, as the geometric mean of the headline shapes. Above 1, ours is faster."""
+
+    ours: str
+    peer: str
+    geometric_mean: float
+
+
+@dataclass
+class Report:
+    """Filled in as a run goes, so that what was measured survives whatever ends it."""
+
+    hardware: dict[str, Any]
+    versions: dict[str, str]
+    method: dict[str, str] = field(default_factory=dict)
+    ceilings: Ceilings = field(default_factory=Ceilings)
+    timings: list[Timing] = field(default_factory=list)
+    leaderboard: list[LeaderboardTiming] = field(default_factory=list)
+    host: list[HostTiming] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def timed_shapes(self) -> list[Shape]:
+        return [SHAPES[name] for name in dict.fromkeys(timing.shape for timing in self.timings)]
+
+    @property
+    def contenders(self) -> dict[str, bool]:
+        """Whether each is ours, with ours first."""
+        ordered = sorted(self.timings, key=lambda timing: not timing.is_ours)
+        return {timing.contender: timing.is_ours for timing in ordered}
+
+    def ratios(self) -> list[Ratio]:
+        """A contender that lacks one of the headline shapes has none: a mean of fewer is another figure."""
+        times = {(timing.contender, timing.shape): timing.microseconds for timing in self.timings}
+        contenders = self.contenders
+        means = {
+            name: statistics.geometric_mean(times[name, shape] for shape in HEADLINE)
+            for name in contenders
+            if all((name, shape) in times for shape in HEADLINE)
+        }
+        return [
+            Ratio(ours, peer, means[peer] / means[ours])
+            for ours in means
+            for peer in means
+            if contenders[ours] and not contenders[peer]
+        ]
+
+    def as_json(self) -> dict[str, Any]:
+        derived = ("microseconds", "spread", "teraflops", "terabytes_per_second")
+        return asdict(self) | {
+            "shapes": {
+                shape.name: {
+                    "m": shape.tokens,
+                    "n": shape.rows,
+                    "k": shape.k,
+                    "floor_us": self.ceilings.floor_us(shape),
+                }
+                for shape in self.timed_shapes
+            },
+            "timings": [
+                asdict(timing) | {name: getattr(timing, name) for name in derived} for timing in self.timings
+            ],
+            "ratios": [asdict(ratio) for ratio in self.ratios()],
+        }

@@ -1,0 +1,86 @@
+"""One run of the benchmark: its sections, in order."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import cupy
+
+from nvfp4_gemm.benchmark import comparison, host_time, leaderboard
+from nvfp4_gemm.benchmark.ceilings import measure_ceilings
+from nvfp4_gemm.benchmark.ours import Setting
+from nvfp4_gemm.benchmark.peers import is_installed, load_peers
+from nvfp4_gemm.benchmark.progress import Progress
+from nvfp4_gemm.benchmark.results import Report
+from nvfp4_gemm.benchmark.shapes import HEADLINE, Shape
+from nvfp4_gemm.runtime.device import Device
+
+SECTIONS = ("compare", "leaderboard", "host")
+
+
+class Request(NamedTuple):
+    sections: Sequence[str]
+    shapes: Sequence[Shape]
+    settings: Sequence[Setting]
+    rounds: int
+    with_peers: bool
+
+
+def run_suite(request: Request, device: Device, report: Report) -> None:
+    progress = Progress(report)
+    with device.activated():
+        if "compare" in request.sections:
+            with cupy.cuda.Stream():  # the default stream cannot be captured
+                _compare(request, device, progress)
+        if "leaderboard" in request.sections:
+            _leaderboard(request, progress)
+        if "host" in request.sections:
+            _host(request, progress)
+    progress.say("done")
+
+
+def _compare(request: Request, device: Device, progress: Progress) -> None:
+    progress.report.method |= comparison.describe_method(request.rounds)
+    peers = load_peers(request.shapes, device.facts, progress) if request.with_peers else []
+    measure_ceilings(device, request.with_peers and is_installed("torch"), progress)
+    for shape in request.shapes:
+        comparison.compare(shape, request.settings, peers, device.facts, request.rounds, progress)
+        _release_memory()
+
+
+def _leaderboard(request: Request, progress: Progress) -> None:
+    progress.report.method["leaderboard"] = leaderboard.METHOD
+    with_torch = request.with_peers and _torch_has_task_dtypes(progress)
+    for kernel in dict.fromkeys(setting.kernel for setting in request.settings):
+        for shape in request.shapes:
+            if shape.name in HEADLINE:
+                progress.say(f"{shape.name}: custom_kernel")
+                with progress.attempt(f"custom_kernel ({kernel or 'default'})", shape.name, is_ours=True):
+                    timing = leaderboard.measure_leaderboard(shape, kernel, with_torch)
+                    progress.report.leaderboard.append(timing)
+    _release_memory()
+
+
+def _torch_has_task_dtypes(progress: Progress) -> bool:
+    if is_installed("torch"):
+        with progress.attempt("torch", is_ours=False):
+            progress.say("importing torch")
+            from nvfp4_gemm.benchmark.peers.torch_bridge import require_task_dtypes
+
+            progress.report.versions["torch"] = require_task_dtypes()
+            return True
+    return False
+
+
+def _host(request: Request, progress: Progress) -> None:
+    progress.report.method["host"] = host_time.METHOD
+    for shape in request.shapes:
+        progress.say(f"{shape.name}: host time")
+        for setting in request.settings:
+            with progress.attempt(setting.name, shape.name, is_ours=True):
+                progress.report.host.append(host_time.measure_host_time(shape, setting))
+        _release_memory()
+
+
+def _release_memory() -> None:
+    """Blocks of one shape's sizes are of little use to the next, and of none to a peer's allocator."""
+    cupy.get_default_memory_pool().free_all_blocks()

@@ -1,0 +1,122 @@
+"""A report as text."""
+
+import statistics
+from collections.abc import Sequence
+
+from nvfp4_gemm.benchmark.results import Ceilings, Report, Timing
+from nvfp4_gemm.benchmark.shapes import HEADLINE
+
+_HEADLINE_SHAPES = f"{HEADLINE[0]} to {HEADLINE[-1]}"
+
+
+def aligned(rows: Sequence[Sequence[str]], left_columns: int = 1) -> list[str]:
+    """Pad cells into columns. A row of one cell is a heading, and may be of any length."""
+    full_rows = [row for row in rows if len(row) > 1]
+    columns = max(map(len, full_rows), default=0)
+    widths = [max(len(row[i]) for row in full_rows if i < len(row)) for i in range(columns)]
+
+    def line(row: Sequence[str]) -> str:
+        cells = enumerate(zip(row, widths, strict=False))
+        return "  ".join(cell.ljust(w) if i < left_columns else cell.rjust(w) for i, (cell, w) in cells)
+
+    return [(line(row) if len(row) > 1 else row[0]).rstrip() for row in rows]
+
+
+def render(report: Report) -> str:
+    hardware = report.hardware
+    heading = [
+        f"{hardware['name']} ({hardware['architecture']}, {hardware['sm_count']} SMs)",
+        ", ".join(f"{name} {version}" for name, version in report.versions.items()),
+    ]
+    parts = (heading, *(part(report) for part in (_comparison, _ratios, _leaderboard, _host, _remarks)))
+    return "\n\n".join("\n".join(lines) for lines in parts if lines)
+
+
+def floor_name(ceilings: Ceilings) -> str:
+    if ceilings.teraflops is None:
+        return "floor (memory only)"
+    return "floor (arithmetic only)" if ceilings.terabytes_per_second is None else "floor"
+
+
+def _comparison(report: Report) -> list[str]:
+    if not report.timings:
+        return []
+    ceilings = report.ceilings
+    bandwidth, rate = ceilings.terabytes_per_second, ceilings.teraflops
+    rows = [["GPU time per call, cold L2", "kernel", "us", "spread", "TFLOP/s", "TB/s", "x floor"]]
+    for shape in report.timed_shapes:
+        floor = ceilings.floor_us(shape)
+        rows += [[""], [f"{shape.name}: {shape.describe()}"]]
+        if floor is not None:
+            rows.append([f"  {floor_name(ceilings)}", "", f"{floor:.1f}"])
+        rows += [_timing_row(timing, floor) for timing in report.timings if timing.shape == shape.name]
+    return [
+        f"Read bandwidth: {'not measured' if bandwidth is None else f'{bandwidth:.2f} TB/s'}. "
+        f"float16 rate: {'not measured' if rate is None else f'{rate:.0f} TFLOP/s'}.",
+        "",
+        *aligned(rows, left_columns=2),
+    ]
+
+
+def _timing_row(timing: Timing, floor: float | None) -> list[str]:
+    return [
+        f"  {timing.contender}",
+        (timing.kernel or "") + (", staged" if timing.staged else ""),
+        f"{timing.microseconds:.1f}",
+        f"{timing.spread:.1%}",
+        f"{timing.teraflops:.0f}",
+        f"{timing.terabytes_per_second:.2f}",
+        "-" if floor is None else f"{timing.microseconds / floor:.2f}",
+    ]
+
+
+def _ratios(report: Report) -> list[str]:
+    if ratios := report.ratios():
+        rows = [
+            [f"  {ratio.ours}", f"against {ratio.peer}", f"{ratio.geometric_mean:.2f}"] for ratio in ratios
+        ]
+        title = f"The peer's time over ours, geometric mean of {_HEADLINE_SHAPES} (above 1, ours is faster)"
+        return [title, *aligned(rows, left_columns=2)]
+    if not all(report.contenders.values()):
+        return [f"No mean ratio: it needs ours and a peer on all of {_HEADLINE_SHAPES}."]
+    return []
+
+
+def _leaderboard(report: Report) -> list[str]:
+    if not report.leaderboard:
+        return []
+    rows = [["custom_kernel, the task's method", "tensors", "us", "error", "samples", "host us"]]
+    for contender in dict.fromkeys(timing.contender for timing in report.leaderboard):
+        timings = [timing for timing in report.leaderboard if timing.contender == contender]
+        rows += [
+            [
+                f"  {contender}, {timing.shape}",
+                timing.tensors,
+                f"{timing.mean_us:.1f}",
+                f"{timing.standard_error_us:.2f}",
+                str(timing.samples),
+                f"{timing.host_us:.0f}",
+            ]
+            for timing in timings
+        ]
+        if {timing.shape for timing in timings} == set(HEADLINE):
+            score = statistics.geometric_mean(timing.mean_us for timing in timings)
+            rows.append([f"  {contender}, geometric mean", "", f"{score:.1f}"])
+    return aligned(rows, left_columns=2)
+
+
+def _host(report: Report) -> list[str]:
+    rows = [
+        [f"  {timing.contender}", timing.shape, f"{timing.plan_run_us:.1f}", f"{timing.one_shot_us:.1f}"]
+        for timing in report.host
+    ]
+    titles = ["Host time per call, us", "shape", "plan.run", "one-shot, new arrays"]
+    return aligned([titles, *rows], left_columns=2) if rows else []
+
+
+def _remarks(report: Report) -> list[str]:
+    failures = [
+        f"FAILED: {failure.contender}{f' on {failure.shape}' if failure.shape else ''}: {failure.reason}"
+        for failure in report.failures
+    ]
+    return [*(f"Note: {note}" for note in report.notes), *failures]

@@ -1,0 +1,107 @@
+"""Time the kernels on this GPU, beside its measured floor and every installed peer.
+
+Results go to standard output and progress to standard error. The exit status is 1 if one of our own
+kernels fails or is wrong, or a file cannot be written. A peer that fails is only reported.
+"""
+
+import argparse
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+
+from nvfp4_gemm.benchmark import environment
+from nvfp4_gemm.benchmark.ours import FORMS, Setting
+from nvfp4_gemm.benchmark.output_files import check_outputs, write_outputs
+from nvfp4_gemm.benchmark.results import Report
+from nvfp4_gemm.benchmark.shapes import HEADLINE, SHAPES, VALUE_BYTES
+from nvfp4_gemm.benchmark.suite import SECTIONS, Request, run_suite
+from nvfp4_gemm.benchmark.table import render
+from nvfp4_gemm.planning.kernels import KERNELS, refusal
+from nvfp4_gemm.runtime.cuda import cuda_device
+from nvfp4_gemm.runtime.device import DeviceFacts
+from nvfp4_gemm.runtime.driver import why_no_gpu
+
+_DEFAULT_KERNEL = "default"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    sections = parser.add_argument_group("what to measure (any of these; with none, --compare)")
+    sections.add_argument("--compare", action="store_true", help="GPU time, beside the floor and the peers")
+    sections.add_argument(
+        "--leaderboard", action="store_true", help="custom_kernel, with the GPU MODE task's timing method"
+    )
+    sections.add_argument("--host", action="store_true", help="host time of plan.run and of one-shot calls")
+
+    cases = parser.add_argument_group("cases (every combination of the values given is measured)")
+    for option, choices, default in (
+        ("--shapes", list(SHAPES), "all"),
+        ("--kernel", [_DEFAULT_KERNEL, *KERNELS], "the library's choice"),
+        ("--activations", list(VALUE_BYTES), "nvfp4"),
+        ("--form", list(FORMS), "grouped"),
+    ):
+        help_text = f"one or more of {', '.join(choices)} (default: {default})"
+        cases.add_argument(
+            option, action="extend", nargs="+", choices=choices, metavar="NAME", help=help_text
+        )
+    cases.add_argument("--raw", action="store_true", help="use blocked-scale weights without prepared()")
+
+    parser.add_argument("--no-peers", action="store_true", help="import neither Humming nor torch")
+    parser.add_argument(
+        "--rounds", type=_positive, default=5, metavar="N", help="bursts for each contender (default: 5)"
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample, and the method")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw a .png, .svg or .pdf")
+
+
+def run(args: argparse.Namespace) -> int:
+    sections = [name for name in SECTIONS if getattr(args, name)] or ["compare"]
+    shapes = [SHAPES[name] for name in dict.fromkeys(args.shapes or SHAPES)]
+    _refuse_unused_options(args, sections)
+    check_outputs(args.json, args.chart)
+    if reason := why_no_gpu():
+        raise RuntimeError(
+            f"There is no GPU to time: {reason}. `nvfp4-gemm demo` runs a kernel in the simulator instead."
+        )
+    device = cuda_device()
+    report = Report(environment.hardware(device.facts), environment.versions())
+    settings = _settings(args, device.facts, report)
+    try:
+        run_suite(Request(sections, shapes, settings, args.rounds, not args.no_peers), device, report)
+    except BaseException as error:
+        report.notes.append(f"The run ended early, with {type(error).__name__}.")
+        raise
+    finally:
+        print(render(report), flush=True)
+        is_written = write_outputs(report, args.json, args.chart)
+    return 0 if is_written and not any(failure.is_ours for failure in report.failures) else 1
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} must be a whole number from 1 up")
+    return int(text)
+
+
+def _refuse_unused_options(args: argparse.Namespace, sections: Sequence[str]) -> None:
+    if args.chart is not None and "compare" not in sections:
+        raise ValueError("--chart draws the times of --compare. Add that, or omit --chart.")
+    if "leaderboard" in sections and not set(args.shapes or SHAPES) & set(HEADLINE):
+        raise ValueError(f"--leaderboard has only the shapes {', '.join(HEADLINE)}. Add one to --shapes.")
+    if list(sections) == ["leaderboard"] and (args.activations or args.form or args.raw):
+        raise ValueError("--leaderboard takes the task's own operands. Omit --activations, --form and --raw.")
+
+
+def _settings(args: argparse.Namespace, facts: DeviceFacts, report: Report) -> list[Setting]:
+    """Leave out, with a note, a kernel's activation types that it lacks. It must have one of them."""
+    settings = []
+    for name in dict.fromkeys(args.kernel or [_DEFAULT_KERNEL]):
+        kernel = None if name == _DEFAULT_KERNEL else name
+        reasons = {each: kernel and refusal(kernel, facts, each) for each in args.activations or ["nvfp4"]}
+        if all(reasons.values()):
+            reason = next(iter(reasons.values()))
+            raise ValueError(f"--kernel {name} cannot run: {reason}. `nvfp4-gemm info` lists those that can.")
+        report.notes += [f"{name} was not run on {each}: {why}." for each, why in reasons.items() if why]
+        runnable = [each for each, why in reasons.items() if not why]
+        for activations, form in itertools.product(runnable, dict.fromkeys(args.form or FORMS[:1])):
+            settings.append(Setting(kernel, activations, form, args.raw))
+    return settings
