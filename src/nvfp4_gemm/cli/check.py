@@ -1,0 +1,81 @@
+"""Check every kernel that this GPU can run against the float64 reference.
+
+Each case runs in all three forms of the call, with raw and prepared weights. A mismatch fails the command.
+"""
+
+import argparse
+
+from nvfp4_gemm.checking import Case, MismatchError, edge_cases, large_cases, run_case, small_simulator
+from nvfp4_gemm.compiler.variants import ARCHITECTURES
+from nvfp4_gemm.planning.kernels import KERNELS, refusal, runnable_kernels
+from nvfp4_gemm.runtime.cuda import cuda_device
+from nvfp4_gemm.runtime.device import Device, DeviceFacts
+from nvfp4_gemm.runtime.driver import why_no_gpu
+from nvfp4_gemm.simulator import SimulationError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--kernel", choices=list(KERNELS), help="check only this kernel")
+    parser.add_argument(
+        "--simulate",
+        choices=ARCHITECTURES,
+        metavar="ARCH",
+        help=f"use the CPU, and leave out the large cases; one of {', '.join(ARCHITECTURES)}",
+    )
+    parser.add_argument("--quick", action="store_true", help="run about ten small cases")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.simulate is None and (reason := why_no_gpu()):
+        raise RuntimeError(
+            f"No GPU can be used: {reason}. To check the kernels on the CPU, add --simulate sm_90a --quick."
+        )
+    device = small_simulator(args.simulate) if args.simulate else cuda_device()
+    kernels = _kernels(args.kernel, device.facts)
+    cases = edge_cases(device.facts) + ([] if args.simulate else large_cases(device.facts))
+    cases = [case for case in cases if case.is_quick or not args.quick]
+    print(f"Checking {', '.join(kernels)} on {device.facts.name}, with {len(cases)} cases.")
+
+    case_width, kernel_width = max(len(case.name) for case in cases), max(map(len, kernels))
+    passed = failed = 0
+    for case in cases:
+        for kernel in kernels:
+            failures = []
+            if reason := refusal(kernel, device.facts, case.activation_type):
+                verdict = f"does not apply: {reason}"
+            else:
+                failures = _failures(
+                    case, kernel, small_simulator(args.simulate, case) if args.simulate else device
+                )
+                verdict = "FAILED" if failures else "ok"
+                passed, failed = passed + (not failures), failed + bool(failures)
+            print(
+                f"{case.name:{case_width}}  {kernel:{kernel_width}}  {verdict}",
+                *failures,
+                sep="\n    ",
+                flush=True,
+            )
+    print(f"{passed} passed, {failed} failed.")
+    return 1 if failed else 0
+
+
+def _kernels(requested: str | None, facts: DeviceFacts) -> list[str]:
+    if requested is not None:
+        if reason := refusal(requested, facts, "nvfp4"):
+            raise ValueError(f"--kernel {requested} cannot run here: {reason}. Omit it, or use --simulate.")
+        return [requested]
+    if not (kernels := runnable_kernels(facts)):
+        raise ValueError(f"No kernel runs on {facts.name}. Use --simulate with another architecture.")
+    return kernels
+
+
+def _failures(case: Case, kernel: str, device: Device) -> list[str]:
+    failures = []
+    for way in case.ways:
+        try:
+            run_case(case, way, kernel, device)
+        except MismatchError as error:
+            failures.append(str(error))
+        except SimulationError as error:
+            failures.append(f"({way}) {error}")
+    return failures

@@ -1,0 +1,49 @@
+"""Keeps a stream, and some SMs, busy for as long as a test wants."""
+
+import ctypes
+import functools
+import struct
+from contextlib import contextmanager
+from pathlib import Path
+
+import cupy
+from cuda.bindings import driver
+
+from nvfp4_gemm.compiler import compile_variant
+from nvfp4_gemm.compiler.variants import Variant
+from nvfp4_gemm.runtime.device import LaunchShape
+from nvfp4_gemm.runtime.driver import checked
+
+# Some seconds. The limit turns a wait that would never end into a failed assertion.
+_MOST_CYCLES = 20_000_000_000
+
+
+@functools.cache
+def _hold_kernel(gpu):
+    variant = Variant("hold", "hold.cu", "hold")
+    cubin = compile_variant(variant, gpu.facts.architecture, kernels=Path(__file__).parent / "kernels").cubin
+    module = checked(driver.cuModuleLoadData(cubin), "load hold.cu")
+    kernel = checked(driver.cuModuleGetFunction(module, b"hold"), "find its kernel")
+    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    checked(driver.cuFuncSetAttribute(kernel, limit, gpu.facts.shared_bytes), "allow it shared memory")
+    return kernel
+
+
+@contextmanager
+def held(gpu, stream, sms=1):
+    """Work queued on the CuPy stream inside the block starts after it.
+
+    Loading a kernel or freeing memory may wait for the whole GPU, so do neither inside.
+    """
+    memory = cupy.cuda.alloc_pinned_memory(4)
+    flag = ctypes.c_int.from_address(memory.ptr)
+    flag.value = 0
+    shape = LaunchShape((sms, 1, 1), 32, gpu.facts.shared_bytes)
+    with gpu.activated():
+        gpu.launch(_hold_kernel(gpu), shape, struct.pack("<Qq", memory.ptr, _MOST_CYCLES), stream)
+    try:
+        yield
+        assert not stream.done, "something inside the block waited for the held stream"
+    finally:
+        flag.value = 1
+        stream.synchronize()

@@ -1,0 +1,87 @@
+"""Run the edge cases under compute-sanitizer, with every array in an allocation of exactly its size.
+
+A memory pool would hide a stray access among its other blocks. This needs a GPU and the CUDA toolkit.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import cupy
+
+from nvfp4_gemm.checking import edge_cases, run_case
+from nvfp4_gemm.planning.kernels import KERNELS, runnable_kernels
+from nvfp4_gemm.runtime.cuda import cuda_device
+from nvfp4_gemm.runtime.driver import why_no_gpu
+
+TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tool", choices=TOOLS, default="memcheck")
+    parser.add_argument("--kernel", choices=list(KERNELS), help="default: all that the GPU runs")
+    parser.add_argument("--match", default="", metavar="TEXT", help="only cases with this in their name")
+    parser.add_argument("--jobs", type=int, default=min(8, os.cpu_count() or 1), help="processes at once")
+    parser.add_argument("--share", type=int, help=argparse.SUPPRESS)  # marks a process under the sanitizer
+    args = parser.parse_args()
+    if args.jobs < 1:
+        parser.error(f"--jobs {args.jobs} must be at least 1")
+    if reason := why_no_gpu():
+        sys.exit(f"No GPU can be used: {reason}. Try `nvfp4-gemm check --simulate ARCH`.")
+    return _supervise(args) if args.share is None else _run_share(args)
+
+
+def _supervise(args: argparse.Namespace) -> int:
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "bin"
+    sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
+    if sanitizer is None:
+        sys.exit(f"compute-sanitizer is neither on PATH nor in {toolkit}. Install the CUDA toolkit.")
+    if not _runs(args):
+        sys.exit("No case and kernel that this GPU runs match. Omit --match or --kernel.")
+    # The library checks every status itself, and cuda-python probes for functions that a driver may lack.
+    command = [sanitizer, "--tool", args.tool, "--error-exitcode", "1", "--report-api-errors", "no"]
+    command += ["--print-limit", "10", sys.executable, __file__, *sys.argv[1:]]
+
+    def sanitize(share: int) -> int:
+        finished = subprocess.run(
+            [*command, "--share", str(share)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+        lines = finished.stdout.splitlines()
+        print(*(lines if finished.returncode else lines[-2:]), sep="\n", flush=True)
+        return finished.returncode
+
+    with ThreadPoolExecutor(args.jobs) as threads:
+        failures = sum(map(bool, threads.map(sanitize, range(min(args.jobs, len(_runs(args)))))))
+    print(f"{args.tool}: {f'{failures} processes failed' if failures else 'clean'}.")
+    return 1 if failures else 0
+
+
+def _runs(args: argparse.Namespace) -> list:
+    facts = cuda_device().facts
+    return [
+        (case, way, kernel)
+        for case in edge_cases(facts)
+        if args.match in case.name
+        for way in case.ways
+        for kernel in runnable_kernels(facts, case.activation_type)
+        if args.kernel in (None, kernel)
+    ]
+
+
+def _run_share(args: argparse.Namespace) -> int:
+    cupy.cuda.set_allocator(None)
+    runs = _runs(args)[args.share :: args.jobs]
+    for case, way, kernel in runs:
+        print(f"{case.name} ({way}) on {kernel}", flush=True)
+        run_case(case, way, kernel, cuda_device())
+    print(f"{len(runs)} runs gave the right results.", flush=True)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
