@@ -1,0 +1,16 @@
+// Accesses that say how the caches should treat them.
+#pragma once
+#include "ptx/tma.cuh"
+
+// Every write to global memory goes through L2, so this is safe while an earlier kernel may still write the box.
+__device__ __forceinline__ void prefetch_box_to_l2(const TensorMap* map, u32 x, u32 y, u32 z, u64 policy) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(map), "r"(x),
+               "r"(y), "r"(z), "l"(policy)
+               : "memory");
+}
+
+__device__ __forceinline__ void store_past_l1(u64 address, uint4 words) {
+  asm volatile("st.global.L1::no_allocate.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words.x), "r"(words.y),
+               "r"(words.z), "r"(words.w)
+               : "memory");
+}
