@@ -77,7 +77,7 @@ def _teraflops(product: Callable[[cupy.ndarray, cupy.ndarray, cupy.ndarray], Wor
 
 
 def _product_with_cupy(a: cupy.ndarray, b: cupy.ndarray, out: cupy.ndarray) -> Work:
-    return functools.partial(cupy.dot, a, b, out=out)
+    return functools.partial(cupy.dot, a, b.T, out=out)
 
 
 def _product_with_torch(a: cupy.ndarray, b: cupy.ndarray, out: cupy.ndarray) -> Work:

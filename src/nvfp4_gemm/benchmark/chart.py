@@ -24,7 +24,7 @@ def draw(report: Report) -> Figure:
     down = math.ceil(len(shapes) / across)
     size = max(2.8 + 2.7 * across, 8.0), 0.5 + down * (1.1 + 0.3 * len(contenders))
     figure = Figure(figsize=size, dpi=130, layout="constrained")
-    panels = list(figure.subplots(down, across, sharey=True, squeeze=False).flat)
+    panels = list(figure.subplots(down, across, sharey=True, squeeze=False, gridspec_kw={"hspace": 0.1}).flat)
     for panel, shape in zip(panels, shapes, strict=False):
         _draw_shape(panel, shape, report)
     for panel in panels[len(shapes) :]:

@@ -60,10 +60,10 @@ def compare(
     for peer in peers:
         entries += peer.entries(shape, sets, facts)
     progress.say(f"{shape.name}: setting up and checking")
-    _time_entries(shape, entries, rounds, progress)
+    time_entries(shape, entries, rounds, progress)
 
 
-def _time_entries(shape: Shape, entries: Sequence[Entry], rounds: int, progress: Progress) -> None:
+def time_entries(shape: Shape, entries: Sequence[Entry], rounds: int, progress: Progress) -> None:
     expected = Expected.from_patterns(shape)
     ready = {}
     for entry in entries:

@@ -45,7 +45,7 @@ def write_outputs(report: Report, json_path: Path | None, chart_path: Path | Non
             _complain(chart_path, error)
             is_whole = False
     if not is_saved:
-        print(f"\nThe results as JSON:\n{document}")
+        print(document, end="\n\n")
     return is_whole
 
 

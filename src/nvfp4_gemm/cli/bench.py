@@ -71,8 +71,9 @@ def run(args: argparse.Namespace) -> int:
         report.notes.append(f"The run ended early, with {type(error).__name__}.")
         raise
     finally:
-        print(render(report), flush=True)
+        # Files first: printing fails if the reader of a pipe has left.
         is_written = write_outputs(report, args.json, args.chart)
+        print(render(report), flush=True)
     return 0 if is_written and not any(failure.is_ours for failure in report.failures) else 1
 
 
