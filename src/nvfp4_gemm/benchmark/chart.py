@@ -41,13 +41,14 @@ def write_chart(report: Report, path: Path) -> None:
 
 def _draw_shape(panel: Axes, shape: Shape, report: Report) -> None:
     times = {timing.contender: timing.microseconds for timing in report.timings if timing.shape == shape.name}
+    floor = report.ceilings.floor_us(shape)
     for position, (name, is_ours) in enumerate(report.contenders.items()):
         if name in times:
-            bars = panel.barh(position, times[name], 0.7, color=_OURS if is_ours else _PEER)
-            panel.bar_label(bars, fmt="%.1f", padding=3, fontsize=9)
+            panel.barh(position, times[name], 0.7, color=_OURS if is_ours else _PEER)
+            # Clear of the floor's line too, which a bar may end short of.
+            panel.text(max(times[name], floor or 0), position, f" {times[name]:.1f}", va="center", fontsize=9)
         else:
             panel.text(0, position, " no result", va="center", fontsize=9, style="italic")
-    floor = report.ceilings.floor_us(shape)
     if floor is not None:
         panel.axvline(floor, color=_FLOOR, linestyle="--", linewidth=1.2)
         panel.set_xlabel(f"{floor_name(report.ceilings)}: {floor:.1f}", color=_FLOOR, fontsize=9)

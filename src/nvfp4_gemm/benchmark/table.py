@@ -53,6 +53,7 @@ def _comparison(report: Report) -> list[str]:
     return [
         f"Read bandwidth: {'not measured' if bandwidth is None else f'{bandwidth:.2f} TB/s'}. "
         f"float16 rate: {'not measured' if rate is None else f'{rate:.0f} TFLOP/s'}.",
+        "The floor follows from these measurements, not from the hardware's peak, so a kernel can pass it.",
         "",
         *aligned(rows, left_columns=2),
     ]
