@@ -51,6 +51,7 @@ class Case:
     experts_collide: bool = False  # several write the same rows, so all are given the same weights
     runs: int = 1  # of one plan; a second shows that the first left its scratch fit for use
     is_quick: bool = False
+    telling_way: Way | None = None  # the way to prefer, where there is time for only one
 
     @property
     def shapes(self) -> list[tuple[int, int, int]]:

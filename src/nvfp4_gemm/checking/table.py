@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import get_args
 
-from nvfp4_gemm.checking.case import Case
+from nvfp4_gemm.checking.case import Case, Way
 from nvfp4_gemm.checking.placement import Layout
 from nvfp4_gemm.leaderboard.inputs import BENCHMARK_SHAPES, TEST_SHAPES
-from nvfp4_gemm.planning.problem import ATOM_ROWS, FLOAT_TYPES, SCALE_K
+from nvfp4_gemm.planning.problem import ATOM_ROWS, FLOAT_TYPES, SCALE_K, Form
 from nvfp4_gemm.runtime.device import DeviceFacts
 
 _HALF_TYPES = ("float16", "bfloat16")
@@ -84,6 +84,8 @@ def _shapes(facts: DeviceFacts) -> list[Case]:
     # A scheduler narrows its tiles while SMs are idle, so wide ones need enough rows to fill the device.
     filling_rows = 2 * ATOM_ROWS * (facts.sm_count // 24) + 24
     sparse = tuple(1 + i % 5 if i % 257 == 1 else 0 for i in range(1030))
+    listed, routed, masked = (Way(form, is_prepared=False) for form in Form)
+    slots = Case("", (1,) * 8, 24, 128, spare_rows=63, telling_way=masked)
     return [
         Case("every token width", tuple(range(8, 257, 8)), filling_rows, 144),
         Case("one token and one row", (1, 1), 1, 16, is_quick=True),
@@ -106,10 +108,10 @@ def _shapes(facts: DeviceFacts) -> list[Case]:
         Case("only empty groups", (0, 0, 0), 24, 32),
         Case("no weight rows", (3, 4, 5), (0, 8, 0), 32),
         Case("empty groups between others", (0, 5, 0, 0, 129, 0), 24, 48, is_quick=True),
-        Case("more groups than the parameters hold", (1, 2, 3) * 8, 8, 16, factors="device"),
-        Case("1,030 groups, most empty", sparse, 8, 16, factors="host"),
-        Case("one token in 64 slots", (1,) * 8, 24, 128, spare_rows=63),
-        Case("one token in 64 slots, bfloat16", (1,) * 3, 24, 80, activation_type="bfloat16", spare_rows=63),
+        Case("more groups than the parameters hold", (1, 2, 3) * 24, 8, 16, telling_way=listed),
+        Case("1,030 groups, most empty", sparse, 8, 16, factors="host", telling_way=routed),
+        replace(slots, name="one token in 64 slots"),
+        replace(slots, name="one token in 64 slots, bfloat16", k=80, activation_type="bfloat16"),
     ]
 
 
@@ -200,6 +202,7 @@ def _sharing(facts: DeviceFacts) -> list[Case]:
     return [
         Case("tiles in turn", (20,), one_wave, 80, runs=2),
         Case("tiles by cost", (40, 9, 20), one_wave - 8, (256, 1024, 784), runs=2, is_quick=True),
+        Case("K of zero in the first of many tiles", (5, 9), (8, one_wave), (0, 16)),
         Case("tiles on demand", tuple(tokens + i % 8 for i in range(groups)), 8, k, runs=2),
     ]
 

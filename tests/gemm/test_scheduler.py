@@ -1,0 +1,174 @@
+"""The device's tile scheduler, under Hopper's planning, with the arithmetic left out."""
+
+import dataclasses
+import functools
+import struct
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from operands import edge_case
+
+import nvfp4_gemm as nv
+from nvfp4_gemm import formats
+from nvfp4_gemm.checking import small_simulator
+from nvfp4_gemm.compiler.nvrtc import compile_with_nvrtc
+from nvfp4_gemm.compiler.unit import read_unit
+from nvfp4_gemm.execution import new_array
+from nvfp4_gemm.planning import hopper
+from nvfp4_gemm.runtime.device import LaunchShape
+
+IN_TURN, ON_DEMAND, BY_COST = range(3)
+TILE_ROWS, BLOCK_K = 256, 256
+
+
+class Entry(NamedTuple):
+    worker: int
+    sharing: int
+    group: int
+    first_token: int
+    tokens: int
+    first_row: int
+    first_block: int
+    end_block: int
+
+
+@functools.cache
+def logger_ptx(gemm, best_sharing):
+    variant = dataclasses.replace(
+        gemm, entry="schedule", defines=(*gemm.defines, ("BEST_SHARING", best_sharing))
+    )
+    source = (Path(__file__).parent / "kernels" / "schedule.cu").read_text()
+    return compile_with_nvrtc(dataclasses.replace(read_unit(variant, "sm_90a"), source=source)).ptx
+
+
+class ScheduleLogger(nv.Simulator):
+    """Runs kernels/schedule.cu in place of the GEMM."""
+
+    def __init__(self, facts, best_sharing=BY_COST):
+        super().__init__("sm_90a")
+        self.facts, self._best_sharing = facts, best_sharing
+
+    def load(self, variant):
+        return self.load_ptx(logger_ptx(variant, self._best_sharing), "schedule")
+
+    def launch(self, kernel, shape, parameters, stream=None):
+        entry_bytes = 4 * len(Entry._fields)
+        log = self.allocate(4 + entry_bytes * 2**16)
+        self.zero(log.address, 4, None)
+        grid = LaunchShape((shape.grid[0] // shape.cluster, 1, 1), shape.threads)
+        super().launch(kernel, grid, parameters + struct.pack("<Q56x", log.address))
+        count = int(self.read(log.address, 4).view(np.uint32)[0])
+        words = self.read(log.address + 4, entry_bytes * count).view(np.uint32)
+        self.entries = [Entry(*row) for row in words.reshape(count, len(Entry._fields)).tolist()]
+
+    def empty(self, *shape, dtype="float16"):
+        return new_array(self, None, shape, dtype, pitch_multiple=16)
+
+    def weights(self, *shape):
+        *leading, n, k = shape
+        data = self.empty(*leading, n, k // 2, dtype="uint8")
+        scales = self.empty(*leading, formats.blocked_size(n, k), dtype="uint8")
+        return nv.NVFP4Tensor(data, scales, scale_layout="blocked")
+
+    def plan_listed(self, shapes):
+        a, b = [self.empty(m, k) for m, _, k in shapes], [self.weights(n, k) for _, n, k in shapes]
+        return nv.plan_grouped_gemm(a, b, out=[self.empty(m, n) for m, n, _ in shapes], kernel="hopper")
+
+
+def assert_covered_once(entries, shapes, first_tokens):
+    pieces = defaultdict(list)
+    for entry in entries:
+        assert 0 < entry.tokens <= hopper.WIDEST
+        pieces[entry.group, entry.first_row, entry.first_token, entry.tokens].append(entry)
+
+    token_ranges = defaultdict(list)
+    for (group, first_row, first_token, tokens), parts in pieces.items():
+        token_ranges[group, first_row].append((first_token, first_token + tokens))
+        parts.sort(key=lambda part: part.first_block)
+        assert_joined(
+            [(part.first_block, part.end_block) for part in parts], 0, -(-shapes[group][2] // BLOCK_K)
+        )
+        if len(parts) > 1:
+            giver, taker = parts
+            assert giver.first_block < giver.end_block < taker.end_block
+            assert taker.worker == giver.worker + 1
+            assert giver == next(entry for entry in entries if entry.worker == giver.worker)
+            assert taker == next(entry for entry in entries[::-1] if entry.worker == taker.worker)
+
+    panels = {(group, row) for group, (m, n, _) in enumerate(shapes) if m for row in range(0, n, TILE_ROWS)}
+    assert token_ranges.keys() == panels
+    for (group, _), ranges in token_ranges.items():
+        assert_joined(sorted(ranges), first_tokens[group], first_tokens[group] + shapes[group][0])
+
+
+def assert_joined(ranges, start, end):
+    starts, ends = zip(*ranges, strict=True)
+    assert (*starts, end) == (start, *ends)
+
+
+def random_facts(random):
+    sm_count, l2_bytes = int(random.choice([2, 4, 6, 10, 14])), int(random.choice([2**14, 2**30]))
+    return dataclasses.replace(small_simulator("sm_90a").facts, sm_count=sm_count, l2_bytes=l2_bytes)
+
+
+def up_to(random, most, count=None):
+    """Small values are as likely as large ones."""
+    return np.exp(random.uniform(0, np.log(most), count)).astype(int).tolist()
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_listed_groups_are_covered_once(seed):
+    random = np.random.default_rng(seed)
+    device = ScheduleLogger(random_facts(random), min(seed % 6, BY_COST))
+    groups = up_to(random, 12)
+    shapes = [(up_to(random, 700), up_to(random, 1500), 16 * up_to(random, 400) - 16) for _ in range(groups)]
+    plan = device.plan_listed(shapes)
+    for _ in range(2):
+        plan.run()
+        assert_covered_once(device.entries, shapes, [0] * groups)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_experts_are_covered_once(seed):
+    random = np.random.default_rng(seed)
+    device = ScheduleLogger(random_facts(random))
+    experts = (3, 40, 385, 1100)[seed % 4]
+    n, k = up_to(random, 700), 16 * up_to(random, 400)
+    counts = np.where(random.random(experts) < 12 / experts, up_to(random, 600, experts), 0)
+    b = device.weights(experts, n, k)
+    if seed % 3:
+        first_tokens = np.cumsum([5, *counts])
+        tokens = (int(first_tokens[-1]) + 3,)
+        nv.expert_gemm(
+            device.empty(*tokens, k), b, first_tokens, out=device.empty(*tokens, n), kernel="hopper"
+        )
+    else:
+        first_tokens, tokens = [0] * experts, (experts, 600)
+        nv.masked_gemm(device.empty(*tokens, k), b, counts, out=device.empty(*tokens, n), kernel="hopper")
+    assert_covered_once(device.entries, [(m, n, k) for m in counts], first_tokens)
+
+
+@pytest.mark.parametrize("make_device", [small_simulator, nv.Simulator], ids=["small", "H100"])
+class TestTheTableReachesWhatItNames:
+    def entries(self, name, make_device):
+        device = ScheduleLogger(make_device("sm_90a").facts)
+        shapes = edge_case(name, device).shapes
+        device.plan_listed(shapes).run()
+        assert_covered_once(device.entries, shapes, [0] * len(shapes))
+        return device.entries
+
+    def test_in_turn(self, make_device):
+        assert {entry.sharing for entry in self.entries("tiles in turn", make_device)} == {IN_TURN}
+
+    def test_on_demand(self, make_device):
+        assert {entry.sharing for entry in self.entries("tiles on demand", make_device)} == {ON_DEMAND}
+
+    def test_by_cost(self, make_device):
+        assert any(entry.first_block for entry in self.entries("tiles by cost", make_device))
+
+    def test_every_token_width(self, make_device):
+        widths = {entry.tokens for entry in self.entries("every token width", make_device)}
+        assert widths == set(range(8, 257, 8))

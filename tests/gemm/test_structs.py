@@ -1,0 +1,88 @@
+"""The host's picture of the kernels' structs and constants, as assertions that NVRTC must accept."""
+
+import dataclasses
+import struct
+
+import pytest
+
+from nvfp4_gemm.compiler import CompileError
+from nvfp4_gemm.compiler.nvrtc import compile_with_nvrtc
+from nvfp4_gemm.compiler.unit import read_unit
+from nvfp4_gemm.compiler.variants import TABLE_BYTES, VARIANTS
+from nvfp4_gemm.compiler.variants.copying import DECODE_ACTIVATIONS, REARRANGE
+from nvfp4_gemm.planning import hopper, problem, rearrange, records
+from nvfp4_gemm.runtime.device import TENSOR_MAP_BYTES
+
+
+def compile_assertions(variant, source, conditions):
+    unit = read_unit(variant, "sm_90a")
+    assertions = "".join(f'static_assert({condition}, "{condition}");\n' for condition in conditions)
+    entry = f'extern "C" __global__ void {variant.entry}() {{}}\n' if source else ""
+    return compile_with_nvrtc(
+        dataclasses.replace(unit, source=f"{source or unit.source}\n{entry}{assertions}")
+    )
+
+
+def offset_of(name, field):
+    """NVRTC has no offsetof."""
+    return f"u64(__INTADDR__(&(({name}*)0)->{field}))"
+
+
+def layout_of(record):
+    for field, offset in record.offsets.items():
+        yield f"{offset_of(record.name, field)} == {offset}"
+        code = record._codes[field]
+        member = f"static_cast<{record.name}*>(nullptr)->{field}"
+        yield f"sizeof({member}) == {struct.calcsize(code)}"
+        if len(code) == 1:
+            is_float = f"(decltype({member})(0.5) == 0.5)"
+            yield is_float if code == "f" else f"!{is_float}"
+
+
+def test_problems_and_groups():
+    conditions = [
+        *layout_of(records.GROUP),
+        *layout_of(records.PROBLEM),
+        f"sizeof(Group) == {records.GROUP.nbytes}",
+        f"sizeof(Problem) == {records.PROBLEM.nbytes}",
+        f"sizeof(Arguments<{TABLE_BYTES}>) == {records.PROBLEM.nbytes + TABLE_BYTES}",
+        f"sizeof(TensorMap) == {TENSOR_MAP_BYTES}",
+        f"kBlockedScales == {records.BLOCKED_SCALES}ll",
+        *(f"k{form.name.title()} == {form.value}" for form in problem.Form),
+        *(f"k{name.title()} == {code}" for code, name in enumerate(problem.FLOAT_TYPES)),
+        f"kScaleK == {problem.SCALE_K} && kSlabK == {problem.SLAB_K}",
+        f"kAtomRows == {problem.ATOM_ROWS} && kAtomBytes == {problem.ATOM_BYTES}",
+        f"kPieceBytes == {rearrange.fragment_bytes(1, 16)}",
+    ]
+    assert compile_assertions(DECODE_ACTIVATIONS, '#include "problem.cuh"', conditions).cubin
+
+
+def test_rearranging_jobs():
+    conditions = [
+        *layout_of(rearrange.JOB),
+        *layout_of(rearrange.JOBS),
+        f"sizeof(Job) == {rearrange.JOB.nbytes}",
+        f"{offset_of('Jobs', 'inline_table')} == {rearrange.JOBS.nbytes}",
+        f"kCopy == {rearrange._COPY} && kBlockScales == {rearrange._BLOCK_SCALES}",
+        f"kFragments == {rearrange._FRAGMENTS}",
+    ]
+    assert compile_assertions(REARRANGE, None, conditions).cubin
+
+
+def test_hoppers_constants():
+    variant = next(variant for variant in VARIANTS if variant.source == "hopper/gemm.cu")
+    conditions = [
+        f"kCtas == {hopper.CTAS}",
+        f"HopperPolicy::kThreads == {hopper.THREADS}",
+        f"HopperPolicy::kTileRows == {hopper.CTAS * problem.ATOM_ROWS}",
+        f"HopperPolicy::kTokenStep == {hopper.TOKEN_STEP}",
+        f"HopperPolicy::kNarrowest == {hopper.NARROWEST}",
+        f"HopperPolicy::kWidest == {hopper.WIDEST}",
+        f"kTallBoxTokens == {hopper.BOX_TOKENS[0]} && kShortBoxTokens == {hopper.BOX_TOKENS[1]}",
+    ]
+    assert compile_assertions(variant, '#include "hopper/storage.cuh"', conditions).cubin
+
+
+def test_a_false_assertion_is_refused():
+    with pytest.raises(CompileError, match="static assertion failed"):
+        compile_assertions(DECODE_ACTIVATIONS, '#include "problem.cuh"', ["sizeof(Group) == 1"])

@@ -1,0 +1,61 @@
+"""The table of cases, on every kernel, in the simulator.
+
+To save time each case runs in one way, which changes from case to case and from kernel to kernel.
+`nvfp4-gemm check --simulate ARCH` runs them all.
+"""
+
+import itertools
+
+import pytest
+from gemm.devices import simulator_for
+from operands import edge_case
+
+from nvfp4_gemm import Simulator
+from nvfp4_gemm.checking import Way, edge_cases, large_cases, run_case, small_simulator
+from nvfp4_gemm.planning.kernels import KERNELS, refusal
+from nvfp4_gemm.planning.problem import Form
+
+
+def ways_to_run(case, turn):
+    if case.name == "ragged groups":
+        return case.ways
+    if case.telling_way is not None:
+        return [case.telling_way]
+    has_mixed_shapes = case.in_form(Form.OFFSETS) != case
+    ways = [way for way in case.ways if way.form == Form.LISTED or not has_mixed_shapes]
+    return [ways[turn % len(ways)]]
+
+
+def runs():
+    for first_turn, kernel in enumerate(KERNELS):
+        facts = simulator_for(kernel).facts
+        cases = [case for case in edge_cases(facts) if refusal(kernel, facts, case.activation_type) is None]
+        for turn, case in enumerate(cases, first_turn):
+            for way in ways_to_run(case, turn):
+                yield pytest.param(kernel, case, way, turn, id=f"{kernel}-{case.name}-{way}")
+
+
+@pytest.mark.parametrize("name, case, way, seed", list(runs()))
+def test_case(name, case, way, seed):
+    run_case(case, way, name, simulator_for(name, case, seed))
+
+
+@pytest.mark.parametrize("architecture", ["sm_86", "sm_89", "sm_103a", "sm_110", "sm_120", "sm_121"])
+def test_other_architectures_have_a_kernel_that_fits(architecture):
+    device = small_simulator(architecture)
+    kernel = next(kernel for kernel in KERNELS if refusal(kernel, device.facts, "nvfp4") is None)
+    run_case(edge_case("one token and one row", device), Way(Form.LISTED, False), kernel, device)
+
+
+def test_names_are_unique_and_the_same_on_every_device():
+    devices = [small_simulator("sm_80").facts, Simulator("sm_100a").facts]
+    small, large = ([case.name for case in edge_cases(facts) + large_cases(facts)] for facts in devices)
+    assert small == large
+    assert len(set(small)) == len(small)
+
+
+def test_each_kernel_meets_every_form_and_both_states_of_the_weights():
+    met = {run.values[::2] for run in runs() if run.values[1].name != "ragged groups"}
+    assert met == {
+        (kernel, Way(*way)) for kernel in KERNELS for way in itertools.product(Form, (False, True))
+    }
