@@ -1,0 +1,69 @@
+// Decodes NVFP4 to floats. A warp takes a span, and a lane every 32nd run of eight values; there are no barriers.
+//
+// A code times its scale is exact. The product with the global scale rounds to float32, then to the output's type.
+#include "decode.cuh"
+#include "epilogue.cuh"
+#include "quantize/tensors.cuh"
+
+constexpr u32 kRunK = 8;
+constexpr u32 kLaneRuns = SPAN_K / kRunK / 32;
+
+// Eight values as pairs of float16 that Float16Decoder has yet to scale, and their scale.
+struct Run {
+  uint4 pairs;
+  u32 scale_byte;
+};
+
+__device__ __forceinline__ Run load_packed(const Tensors& tensors, const Span& span, u32 run) {
+  const u32 word = tensors.data.row<u32>(span.matrix, span.row)[run];
+  return {Float16Decoder::packed_values(word), *span.scale(tensors, run / 2)};
+}
+
+// A run is a quarter of each of four words, those that the four lanes of a row give the tensor cores.
+__device__ __forceinline__ Run load_fragments(const Tensors& tensors, const Span& span, u32 run) {
+  const u64 piece_index = u64(span.row / kAtomRows) * ceil_div(tensors.k, kSlabK) + run * kRunK / kSlabK;
+  const u8* piece = tensors.data.row(span.matrix, 0) + piece_index * kPieceBytes;
+  const u32 quad = span.row % kAtomRows / 16 * 8 + span.row % 8, is_lower = span.row / 8 % 2, step = run / 2 % 4;
+  const auto pair = [&](u32 lane) {
+    const uint4 four = Float16Decoder::fragment_values(reinterpret_cast<const u32*>(piece)[(quad * 4 + lane) * 4 + step]);
+    return run % 2 ? (is_lower ? four.w : four.z) : (is_lower ? four.y : four.x);
+  };
+  return {{pair(0), pair(1), pair(2), pair(3)}, piece[kPieceDataBytes + quad * 8 + is_lower * 4 + step]};
+}
+
+__device__ __forceinline__ void store_run(const Run& run, float global_scale, ElementType type, u8* row, u32 index) {
+  const u32 scale = repeat_half<0>(Float16Decoder::scales(run.scale_byte));
+  const auto restore = [&](u32 pair) {
+    const u32 exact = multiply_float16(multiply_float16(pair, scale), Float16Decoder::kShrinkPair);
+    return float2{__fmul_rn(widen_float16(exact), global_scale), __fmul_rn(widen_float16(exact >> 16), global_scale)};
+  };
+  const float2 a = restore(run.pairs.x), b = restore(run.pairs.y), c = restore(run.pairs.z), d = restore(run.pairs.w);
+  if (type == kFloat32) {
+    float4* out = reinterpret_cast<float4*>(row) + 2 * u64(index);
+    out[0] = {a.x, a.y, b.x, b.y}, out[1] = {c.x, c.y, d.x, d.y};
+  } else {
+    reinterpret_cast<uint4*>(row)[index] = {round_pair(a.x, a.y, type), round_pair(b.x, b.y, type),
+                                            round_pair(c.x, c.y, type), round_pair(d.x, d.y, type)};
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) dequantize(const __grid_constant__ Tensors tensors) {
+  const Span span(tensors, blockIdx.x);
+  if (span.matrix >= tensors.matrices) return;
+  const u32 first = span.first_k / kRunK + lane_index(), end = tensors.k / kRunK;
+  Run runs[kLaneRuns] = {};
+  if (tensors.layout == kFragments) {
+#pragma unroll
+    for (u32 i = 0; i < kLaneRuns; ++i) runs[i] = load_fragments(tensors, span, min(first + 32 * i, end - 1));
+  } else {
+#pragma unroll
+    for (u32 i = 0; i < kLaneRuns; ++i) runs[i] = load_packed(tensors, span, min(first + 32 * i, end - 1));
+  }
+
+  const u32 expert = tensors.experts == 1 ? 0 : span.find_expert(tensors);
+  const float global_scale = expert == kNoExpert ? 1.0f : tensors.global_scale.load(expert);
+  u8* row = tensors.floats.row(span.matrix, span.row);
+#pragma unroll
+  for (u32 i = 0; i < kLaneRuns; ++i)
+    if (first + 32 * i < end) store_run(runs[i], global_scale, tensors.type, row, first + 32 * i);
+}

@@ -1,0 +1,63 @@
+// Raises `maxima`, which starts as zero, to each expert's largest finite magnitude.
+//
+// Every warp reduces one span and leaves its result in shared memory. Past the one barrier, the first
+// thread of each run of warps with one expert sends the run's maximum, which keeps atomics few.
+// CTAs go from the last row to the first, so the quantizer starts on rows that are still in L2.
+#include "ptx/half.cuh"
+#include "quantize/tensors.cuh"
+
+// Magnitudes of one type order as integers do. `bias` carries infinity and NaN over into the negative numbers.
+struct FiniteMaximum {
+  u32 high_bits, low_bits, bias;
+  i32 biased;
+
+  __device__ __forceinline__ explicit FiniteMaximum(ElementType type)
+      : high_bits(type == kFloat32 ? 0x7FFFFFFFu : 0x7FFF0000u),
+        low_bits(type == kFloat32 ? 0 : 0x7FFF0000u),
+        bias(0x80000000u - (type == kFloat16 ? 0x7C000000u : 0x7F800000u)),
+        biased(bias) {}
+
+  __device__ __forceinline__ void add(u32 word) {
+    biased = max(biased, i32((word & high_bits) + bias));
+    biased = max(biased, i32((word << 16 & low_bits) + bias));
+  }
+
+  __device__ __forceinline__ u32 float32_bits_of_warp(ElementType type) const {
+    const u32 bits = __reduce_max_sync(kAllLanes, biased - bias);
+    return type == kFloat16 ? __float_as_uint(widen_float16(bits >> 16)) : bits;
+  }
+};
+
+// Returns the expert, and the magnitude's bits.
+__device__ __forceinline__ uint2 reduce_span(const Tensors& tensors, const Span& span) {
+  constexpr u32 kLoads = SPAN_K * 2 / sizeof(uint4) / 32;
+  const u32 item_bytes = tensors.type == kFloat32 ? 4 : 2;
+  const u32 quads = min(tensors.k - span.first_k, SPAN_K) * item_bytes / sizeof(uint4);
+  const uint4* source = tensors.floats.row<uint4>(span.matrix, span.row) + span.first_k / sizeof(uint4) * item_bytes;
+  FiniteMaximum maximum(tensors.type);
+#pragma unroll 1
+  for (u32 first = lane_index(); first < quads; first += 32 * kLoads) {
+    uint4 loaded[kLoads];
+#pragma unroll
+    for (u32 i = 0; i < kLoads; ++i) loaded[i] = first + 32 * i < quads ? source[first + 32 * i] : uint4{};
+#pragma unroll
+    for (const uint4& quad : loaded) maximum.add(quad.x), maximum.add(quad.y), maximum.add(quad.z), maximum.add(quad.w);
+  }
+  return {span.find_expert(tensors), maximum.float32_bits_of_warp(tensors.type)};
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) find_maxima(const __grid_constant__ Tensors tensors) {
+  __shared__ uint2 found[kWarps];
+  const Span span(tensors, gridDim.x - 1 - blockIdx.x);
+  const uint2 own = span.matrix < tensors.matrices ? reduce_span(tensors, span) : uint2{kNoExpert, 0};
+  if (lane_index() == 0) found[threadIdx.x / 32] = own;
+  __syncthreads();
+
+  if (threadIdx.x >= kWarps) return;
+  const u32 expert = found[threadIdx.x].x;
+  if (expert == kNoExpert || (threadIdx.x > 0 && found[threadIdx.x - 1].x == expert)) return;
+  u32 largest = 0;
+#pragma unroll
+  for (const uint2 warp : found) largest = max(largest, warp.x == expert ? warp.y : 0);
+  atomicMax(global_pointer<u32>(tensors.maxima) + expert, largest);
+}

@@ -1,0 +1,88 @@
+// The quantization recipe of formats/quantization.py, to the same bytes, for values held in registers.
+#pragma once
+#include "formats.cuh"
+#include "ptx/maximum.cuh"
+
+constexpr float kLargestValue = 6.0f, kLargestScale = 448.0f, kSmallestScale = 0x1p-9f;
+constexpr float kLargestGlobalScale = 0x1p117f, kSmallestGlobalScale = 0x1p-126f;
+
+struct QuantizedBlock {
+  uint2 codes;
+  u32 scale_byte;
+};
+
+// `amax` is finite.
+__device__ __forceinline__ float global_scale_for(float amax) {
+  return amax == 0.0f ? 1.0f : fmaxf(__fdiv_rn(amax, kLargestValue * kLargestScale), kSmallestGlobalScale);
+}
+
+// The host refuses a global scale out of range. A kernel cannot, and takes the nearest one, or for NaN the smallest.
+__device__ __forceinline__ float usable_global_scale(float given) {
+  return fminf(fmaxf(given, kSmallestGlobalScale), kLargestGlobalScale);
+}
+
+// Adding a number whose last bit is worth one step of E4M3 rounds to such steps, with ties to even.
+__device__ __forceinline__ float round_to_e4m3(float scale) {
+  const float binade = __uint_as_float(__float_as_uint(fmaxf(scale, 0x1p-6f)) & 0x7F800000u);
+  return __fmaf_rn(binade, -0x1p20f, __fmaf_rn(binade, 0x1p20f, scale));
+}
+
+// Moving the exponent bias to E4M3's lines up the subnormals too.
+__device__ __forceinline__ u32 e4m3_byte(float rounded) { return __float_as_uint(__fmul_rn(rounded, 0x1p-120f)) >> 20; }
+
+// Correctly rounded, if no term leaves the normal range: the remainder is exact, and corrects the estimate.
+__device__ __forceinline__ float divide(float magnitude, float divisor, float reciprocal) {
+  const float estimate = __fmul_rn(magnitude, reciprocal);
+  return __fmaf_rn(__fmaf_rn(-estimate, divisor, magnitude), reciprocal, estimate);
+}
+
+// The code is the least of three straight lines and 7. Added to 2^23, each rounds to an integer, ties to even.
+constexpr u32 kCodeZero = 0x4B000000u;
+
+__device__ __forceinline__ u32 biased_code(float magnitude) {
+  const u32 below_two = __float_as_uint(__fmaf_rn(magnitude, 2.0f, 0x1p23f));
+  const u32 below_four = __float_as_uint(__fadd_rn(magnitude, 0x1p23f + 2));
+  const u32 above_four = __float_as_uint(__fmaf_rn(magnitude, 0.5f, 0x1p23f + 4));
+  return min(min(below_two, below_four), min(above_four, kCodeZero + 7));
+}
+
+__device__ __forceinline__ u32 encode_word(const float* eight, float divisor, float reciprocal) {
+  u32 magnitudes = 0, top_nibbles = 0;
+#pragma unroll
+  for (i32 i = 7; i >= 0; --i) {
+    magnitudes = magnitudes * 16 + biased_code(divide(fabsf(eight[i]), divisor, reciprocal));
+    top_nibbles = __funnelshift_l(__float_as_uint(eight[i]), top_nibbles, 4);
+  }
+  return (magnitudes - kCodeZero * 0x11111111u) | (top_nibbles & 0x88888888u);
+}
+
+__device__ __forceinline__ float largest_magnitude(const float (&values)[kScaleK]) {
+  float largest = fabsf(values[0]);
+#pragma unroll
+  for (u32 i = 1; i < kScaleK; ++i) largest = max_or_nan(largest, fabsf(values[i]));
+  return largest;
+}
+
+// `global_scale` is in range. `values` is used up.
+__device__ __forceinline__ QuantizedBlock quantize_block(float (&values)[kScaleK], float global_scale) {
+  float largest = largest_magnitude(values);
+  if (isnan(largest)) {
+#pragma unroll
+    for (float& value : values) value = isnan(value) ? 0.0f : value;
+    largest = largest_magnitude(values);
+  }
+  if (largest == 0.0f) return {};
+
+  const float wanted = __fdiv_rn(largest, __fmul_rn(kLargestValue, global_scale));
+  const float scale = round_to_e4m3(fminf(fmaxf(wanted, kSmallestScale), kLargestScale));
+  float divisor = __fmul_rn(scale, global_scale);
+  if (divisor < 0x1p-60f || divisor > 0x1p60f || largest > 16.0f * divisor) {
+    // Brings the block into the range of `divide`. Only values that saturate or vanish anyway lose bits.
+    const float power = divisor < 1.0f ? 0x1p60f : 0x1p-60f;
+    divisor = __fmul_rn(divisor, power);
+#pragma unroll
+    for (float& value : values) value = copysignf(fminf(__fmul_rn(fabsf(value), power), 16.0f * divisor), value);
+  }
+  const float reciprocal = __frcp_rn(divisor);
+  return {{encode_word(values, divisor, reciprocal), encode_word(values + 8, divisor, reciprocal)}, e4m3_byte(scale)};
+}

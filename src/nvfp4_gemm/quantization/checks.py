@@ -1,0 +1,173 @@
+"""The rules on the arguments of `quantize` and `dequantize`, which are the same wherever they compute."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nvfp4_gemm import formats
+from nvfp4_gemm.arguments import factor, host_sizes
+from nvfp4_gemm.planning.overlap import Region, _refuse_self_overlap, refuse_overlap
+from nvfp4_gemm.planning.problem import FLOAT_TYPES, SCALE_K
+from nvfp4_gemm.planning.validation import SCALE_LAYOUTS, _check_element_alignment
+from nvfp4_gemm.planning.views import View
+from nvfp4_gemm.runtime.arrays import Array, Shape, as_array
+from nvfp4_gemm.tensor import NVFP4Tensor
+
+
+def floats(x: Any) -> Array:
+    """Describe the input of `quantize`. On the host it may also be float64."""
+    values = as_array(x, "x")
+    if values.dtype not in FLOAT_TYPES and (values.dtype != "float64" or values.place is not None):
+        raise TypeError(f"x has dtype {values.dtype}; it must be one of {', '.join(FLOAT_TYPES)}. Cast it.")
+    if len(values.shape) < 2:
+        raise ValueError(
+            f"x has shape {values.shape}; it must be [..., rows, K]. Give a single row as .reshape(1, -1)."
+        )
+    if (k := values.shape[-1]) % SCALE_K:
+        raise ValueError(f"x has K={k}; K must be a multiple of {SCALE_K}. Pad it with zeros.")
+    return values
+
+
+def offsets(given: Any, shape: Shape) -> Array | None:
+    if given is None:
+        return None
+    if len(shape) != 2:
+        raise ValueError(f"offsets divide the rows of one matrix, but the shape is {shape}. Omit them.")
+    bounds = host_sizes(given, "offsets", shape[0], rises=True)
+    if bounds.dtype != "int32":
+        raise TypeError(f"offsets has dtype {bounds.dtype}; on a device it must be int32. Cast it.")
+    if len(bounds.shape) != 1:
+        raise ValueError(f"offsets has shape {bounds.shape}; it must have one axis. Flatten it.")
+    if bounds.shape == (0,):
+        raise ValueError("offsets is empty; E experts need E + 1 offsets. Start it with 0.")
+    _check_device_alignment("offsets", bounds)
+    return bounds
+
+
+def scale_layout(requested: str | None, out: NVFP4Tensor | None) -> str:
+    if out is not None and not isinstance(out, NVFP4Tensor):
+        raise TypeError(f"out is a {type(out).__name__}; it must be an NVFP4Tensor. Pass an earlier result.")
+    if requested is None:
+        return "rows" if out is None else out.scale_layout
+    if not isinstance(requested, str) or requested not in SCALE_LAYOUTS:
+        raise ValueError(f"scale_layout={requested!r} is unknown. Use {' or '.join(SCALE_LAYOUTS)}.")
+    if out is not None and out.scale_layout != requested:
+        raise ValueError(
+            f"scale_layout={requested!r}, but out has {out.scale_layout!r}; they must agree. Omit scale_layout."
+        )
+    return requested
+
+
+def given_scale(scale: float | Array) -> float | Array:
+    """Check a global scale to quantize with. A number comes back rounded to float32."""
+    if isinstance(scale, Array) and scale.place is not None:
+        if scale.dtype != "float32":
+            raise TypeError(f"global_scale has dtype {scale.dtype}; on a device it must be float32. Cast it.")
+        return scale
+    values = host_scale(scale)
+    # Rows of no values, so that the recipe itself judges the range.
+    formats.quantize_values(np.empty((values.size, 0), np.float32), values.reshape(-1, 1))
+    return scale if isinstance(scale, Array) else float(values)
+
+
+def held_scale(argument: Any, scale: float | Array) -> Any:
+    """Return what a new tensor keeps of a given global scale: a device array itself, or a host copy."""
+    return argument if isinstance(scale, Array) and scale.place is not None else host_scale(scale)[()]
+
+
+def host_scale(scale: float | Array) -> NDArray[np.float32]:
+    with np.errstate(over="ignore"):
+        return np.array(scale.on_host() if isinstance(scale, Array) else scale, np.float32)
+
+
+def computed_scale_shape(shape: Shape, bounds: Array | None) -> Shape:
+    return shape[:-2] if bounds is None else (bounds.shape[0] - 1,)
+
+
+def scale_count(name: str, scale: float | Array, shape: Shape, bounds: Array | None) -> None:
+    if not isinstance(scale, Array):
+        return
+    experts = math.prod(computed_scale_shape(shape, bounds))
+    if (count := math.prod(scale.shape)) not in (1, experts):
+        raise ValueError(
+            f"{name} has {count} values; it must have one, or one for each of {experts} experts. "
+            "If the experts share one matrix, pass their offsets."
+        )
+    _check_device_alignment(name, scale)
+
+
+def quantized_out(
+    out: NVFP4Tensor, shape: Shape, bounds: Array | None, global_scale: Any, given_offsets: Any
+) -> dict[str, Array]:
+    """Return the arrays of `out` that `quantize` writes. What it does not write must match the call."""
+    if out.shape != shape:
+        raise ValueError(f"out has shape {out.shape} and x has {shape}; they must be equal. Slice one.")
+    if out.offsets is not given_offsets:
+        raise ValueError("offsets is not out.offsets, which out would keep. Pass offsets=out.offsets.")
+    outputs = {"out.data": out._data, "out.scales": out._scales}
+    held = out._global_scale
+    if global_scale is not None:
+        if global_scale is not out.global_scale and not _equal_on_host(factor(global_scale, ""), held):
+            raise ValueError(
+                "global_scale is not out.global_scale, which out would keep. "
+                "Pass global_scale=out.global_scale, or wrap out's arrays with the new one."
+            )
+        return outputs
+    experts = math.prod(computed_scale_shape(shape, bounds))
+    # A list or another dtype was copied when the tensor was made, and a NumPy scalar cannot be written.
+    is_own_array = isinstance(held, Array) and (held.place is not None or _is_same_memory(out, held))
+    if not isinstance(held, Array) or not is_own_array or math.prod(held.shape) != experts:
+        raise ValueError(
+            f"out.global_scale is {out.global_scale!r}; to receive computed scales it must be a float32 "
+            f"array of {experts}. Wrap out's arrays with one, or pass global_scale."
+        )
+    _check_device_alignment("out.global_scale", held)
+    return outputs | {"out.global_scale": held}
+
+
+def float_out(out: Array, shape: Shape, dtype: str) -> None:
+    if out.dtype not in FLOAT_TYPES:
+        raise TypeError(f"out has dtype {out.dtype}; it must be one of {', '.join(FLOAT_TYPES)}. Omit it.")
+    if out.dtype != dtype:
+        raise TypeError(f"out has dtype {out.dtype}, but dtype is {dtype}; they must agree. Omit dtype.")
+    if out.shape != shape:
+        raise ValueError(f"out has shape {out.shape}; the tensor is {shape}. Pass that shape.")
+
+
+def apart(inputs: Mapping[str, Array | float | None], outputs: Mapping[str, Array]) -> None:
+    """Refuse outputs that are read-only, or that share bytes with anything in the same memory."""
+    by_place: dict[object, list[Region]] = {}
+    for name, array in {**inputs, **outputs}.items():
+        if not isinstance(array, Array) or 0 in array.shape:
+            continue
+        view = _absolute_view(array)
+        if name in outputs:
+            if not array.is_writable:
+                raise ValueError(f"{name} is read-only. Pass a writable array, or omit out for a new one.")
+            _refuse_self_overlap(name, view)
+        by_place.setdefault(array.place, []).append(Region(0, *view.byte_range, name in outputs, name, view))
+    for regions in by_place.values():
+        refuse_overlap(regions, [0])
+
+
+def _absolute_view(array: Array) -> View:
+    return View(0, array.address, array.dtype, array.item_bytes, array.shape, array.strides)
+
+
+def _check_device_alignment(name: str, array: Array) -> None:
+    if array.place is not None:
+        _check_element_alignment(name, _absolute_view(array))
+
+
+def _equal_on_host(left: float | Array, right: float | Array) -> bool:
+    if any(isinstance(scale, Array) and scale.place is not None for scale in (left, right)):
+        return False
+    return np.array_equal(host_scale(left), host_scale(right))
+
+
+def _is_same_memory(out: NVFP4Tensor, held: Array) -> bool:
+    given = out.global_scale
+    return not isinstance(given, list | tuple | np.generic) and as_array(given, "").address == held.address
