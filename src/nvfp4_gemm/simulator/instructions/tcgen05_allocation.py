@@ -107,6 +107,7 @@ def _free(warp: "Warp", lanes: int, size: int, first: Value, count: Value) -> No
     # Either CTA's dealloc may free the pair's columns, so each must know that both are done with them.
     for cta in group_members(warp, size):
         cta.tensor.check_unused(warp.access(Kind.TENSOR_MOVE), first, count)
+        cta.tensor.being_freed |= column_mask(first, count)
     for strand, _ in _meet(warp, size, ("free", first, count)):
         strand.warp.cta.tensor.free(first)
         strand.wake()

@@ -71,6 +71,7 @@ class TensorMemory:
         self.history = History()
         self.waiting_for_peer: tuple[Strand, tuple[object, ...], int] | None = None
         self.collected: int | None = None  # the descriptor of the A that the tensor core has kept
+        self.being_freed = 0  # a bit for each column that one CTA of a pair has already asked to free
         self._owned = 0
         self._pipeline: deque[Callable[[], None]] = deque()
 
@@ -93,6 +94,7 @@ class TensorMemory:
     def free(self, first: int) -> None:
         sm, columns = self.cta.sm, column_mask(first, self.allocations.pop(first))
         self._owned &= ~columns
+        self.being_freed &= ~columns
         sm.used_tensor_columns &= ~columns
         retries, sm.waiting_allocations = sm.waiting_allocations, []
         for retry in retries:
@@ -110,6 +112,8 @@ class TensorMemory:
         warp = access.warp
         if column_mask(column, count) & ~self._owned:
             raise self.not_allocated(column, count)
+        if column_mask(column, count) & self.being_freed:
+            warp.report("tensor-race", "a CTA of the pair has already asked to free these columns")
         footprint = _footprint(warp, column, count, lane, lanes, is_write)
         if is_write:
             reads, writes = self.history.write(footprint, access, warp.tensor.finished)
