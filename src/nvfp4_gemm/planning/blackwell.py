@@ -22,7 +22,7 @@ THREADS, WIDTH_STEP, NARROWEST, WIDEST, TALL_BOX_TOKENS = map(
     BLACKWELL[1].constant, ("THREADS", "WIDTH_STEP", "NARROWEST", "WIDEST", "TALL_BOX_TOKENS")
 )
 
-# A pair must save this share of the bytes that SMs receive, to pay for its coarser tiles and cluster barriers.
+# A pair must save this share of the bytes that SMs receive, to pay for its coarser tiles and its barriers.
 LEAST_PAIR_SAVING = 0.1
 
 _BLOCK_K = 256
@@ -70,16 +70,19 @@ def plan(ctas: int, problem: Problem, facts: DeviceFacts, builder: RecipeBuilder
         record = group_fields(group)
         if group.k:
             record |= _operand_fields(ctas, problem, group, stager, table, fields)
-        records.append(record)
+        records.append((group, record))
     stager.flush()
 
     fields["map_count"] = len(table.maps)
+    workers, width = _workers_and_width(ctas, problem, facts)
+    first_tile = 0
     # The longest tiles go first, so that workers which take them in turn end close together.
-    for record in sorted(records, key=lambda record: (record["k"], record["tokens"]), reverse=True):
-        table.append(GROUP.pack(record))
+    for group, record in sorted(records, key=lambda entry: (-entry[0].k, -entry[0].tokens)):
+        table.append(GROUP.pack(record | {"first_decode_unit": first_tile}))
+        first_tile += _tiles(group, ctas, width)
 
     variant = BLACKWELL[ctas]
-    grid = _workers(ctas, problem, facts) * ctas, 1, 1
+    grid = workers * ctas, 1, 1
     kernels = [(variant, LaunchShape(grid, THREADS, variant.shared_bytes, ctas, starts_early=True))]
     if "decoded" in fields:
         kernels.insert(0, (SCALE_ATOMS, _scale_atoms_shape(problem)))
@@ -89,7 +92,7 @@ def plan(ctas: int, problem: Problem, facts: DeviceFacts, builder: RecipeBuilder
 def _operand_fields(
     ctas: int, problem: Problem, group: Group, stager: Stager, table: Packed, shared_fields: Fields
 ) -> Fields:
-    """Add a group's tensor maps, in the order of `MapIndex` in kernels/blackwell/load.cuh."""
+    """Add a group's tensor maps, in the order of `MapIndex` in kernels/blackwell/maps.cuh."""
     a, b = group.a, group.b
     assert isinstance(a, Quantized)
     tokens = stager.for_tma(f"a{group.label}.data", a.data)
@@ -123,7 +126,7 @@ def _add_token_maps(ctas: int, form: Form, tokens: View, table: Packed) -> None:
 
 
 def _scale_map(scales: Address, k: int, panels: int, matrices: int) -> TensorMapSpec:
-    """Describe blocked scales, for boxes of one stage's atoms. Only a tensor copy can signal a pair's leader."""
+    """Describe blocked scales, in boxes of a stage's atoms. A plain copy cannot signal a pair's leader."""
     panel_bytes = blocked_size(ATOM_ROWS, k)
     return TensorMapSpec(
         f"UINT{8 * _SCALE_ELEMENT_BYTES}",
@@ -162,17 +165,23 @@ def _row_tiles(group: Group, ctas: int) -> int:
     return ceil_div(group.rows, ctas * ATOM_ROWS)
 
 
-def _workers(ctas: int, problem: Problem, facts: DeviceFacts) -> int:
-    """Return how many CTAs, or pairs, to launch."""
+def _workers_and_width(ctas: int, problem: Problem, facts: DeviceFacts) -> tuple[int, int]:
+    """Return how many CTAs or pairs to launch, and the widest tile that the scheduler should then cut."""
     available = facts.sm_count // ctas
     narrow_tiles = sum(_token_panels(problem, group) * _row_tiles(group, ctas) for group in problem.groups)
     if narrow_tiles > LARGEST_SIZE:
         raise ValueError(f"The outputs hold over 2^31 tiles of 128 x {ctas * ATOM_ROWS}. Split the call.")
-    if narrow_tiles <= available or problem.form != Form.LISTED:
-        return min(narrow_tiles, available)
-    # The fewest workers that need no more rounds: then all stream to the end, and none is left to a last tile.
-    tiles = sum(ceil_div(group.tokens, WIDEST) * _row_tiles(group, ctas) for group in problem.groups)
-    return ceil_div(tiles, ceil_div(tiles, available))
+    if narrow_tiles <= available:
+        return narrow_tiles, NARROWEST
+    if problem.form != Form.LISTED:
+        return available, WIDEST
+    # The fewest workers that need no more rounds, so that the last round is as full as the others.
+    tiles = sum(_tiles(group, ctas, WIDEST) for group in problem.groups)
+    return ceil_div(tiles, ceil_div(tiles, available)), WIDEST
+
+
+def _tiles(group: Group, ctas: int, width: int) -> int:
+    return ceil_div(group.tokens, width) * _row_tiles(group, ctas)
 
 
 KERNELS = {

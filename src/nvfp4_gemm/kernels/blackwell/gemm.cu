@@ -61,12 +61,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   if (shared_address(shared) % 1024) __trap();
 
   if (warp == kMultiplyingWarp) init_barriers(storage);
-  if constexpr (kCtas > 1) cluster_arrive_relaxed();
+  kCtas == 1 ? __syncthreads() : cluster_arrive_relaxed();
   // This CTA fills its SM's shared memory, so no CTA of the next kernel can take the tensor memory first.
   let_next_kernel_start();
-  if (!can_schedule_early(problem)) wait_for_previous_kernel();
+  if (!can_schedule_early(problem))
+    wait_for_previous_kernel();
+  else if (problem.form == kListed && warp == 0)
+    prefetch_expected_tile(problem, blockIdx.x / kCtas);
   TileScheduler scheduler(problem, storage.schedule, blockIdx.x / kCtas, gridDim.x / kCtas);
-  kCtas == 1 ? __syncthreads() : cluster_wait();
+  if constexpr (kCtas > 1) cluster_wait();
 
   u32 tensor_memory = 0;
   if (warp == kLoadingWarp) {

@@ -1,15 +1,9 @@
 // The loading warp: fills this CTA's ring, running as many stages and tiles ahead as there is room for.
 #pragma once
+#include "blackwell/maps.cuh"
 #include "blackwell/storage.cuh"
 #include "blackwell/token_panels.cuh"
-#include "ptx/cache_hints.cuh"
 #include "ptx/tma_pair.cuh"
-
-constexpr u32 kScaleElementBytes = 8;  // in the scales' tensor maps, whose boxes have at most 256 elements
-constexpr u32 kPrefetchedBlocks = 4;
-
-// A group's tensor maps follow each other in this order, from its `weight_map`.
-enum MapIndex : u32 { kWeightMap, kWeightScaleMap, kTokenScaleMap, kTallTokenMap, kShortTokenMap };
 
 // Hands out the ring's bytes, waiting for the stages that last held them.
 class RingAllocator {
@@ -70,14 +64,8 @@ class TileLoader {
     }
   }
 
-  __device__ __forceinline__ void prefetch_weights() const {
-    if (elect_one()) {
-#pragma unroll 1
-      for (u32 block = 0; block < min(tile.blocks(), kPrefetchedBlocks); ++block) {
-        prefetch_box_to_l2(maps_ + kWeightMap, block * kRowBytes, first_row_, expert_, weight_policy_);
-        prefetch_box_to_l2(maps_ + kWeightScaleMap, scale_x(block), first_row_ / kAtomRows, expert_, weight_policy_);
-      }
-    }
+  __device__ __forceinline__ void prefetch() const {
+    if (elect_one()) prefetch_weights(maps_, tile.k, first_row_, expert_);
   }
 
   // One thread. Whatever lies outside a tensor arrives as zeros, and is counted like the rest.
@@ -88,9 +76,9 @@ class TileLoader {
       else
         load_box_in_pair(stage + offset, maps_ + map, x, y, z, loaded.address, policy);
     };
-    const u32 x = block * kRowBytes, rows = tile.width / kCtas;
+    const u32 x = data_coordinate(block), scale_x = scale_coordinate(block), rows = tile.width / kCtas;
     copy(0, kWeightMap, x, first_row_, expert_, weight_policy_);
-    copy(Tile::kWeightScalesOffset, kWeightScaleMap, scale_x(block), first_row_ / kAtomRows, expert_, weight_policy_);
+    copy(Tile::kWeightScalesOffset, kWeightScaleMap, scale_x, first_row_ / kAtomRows, expert_, weight_policy_);
 #pragma unroll 1
     for (u32 row = 0; row < rows;) {
       const bool is_tall = row + tall_rows_ <= rows;
@@ -103,10 +91,9 @@ class TileLoader {
     for (u32 panel = (block + pair_rank()) % kCtas; panel < tile.token_panels(); panel += kCtas) {
       const u32 offset = tile.token_scales_offset() + panel * kPanelBytes;
       if constexpr (kCtas == 1)
-        copy(offset, kTokenScaleMap, scale_x(block), first_panel_ + panel, 0, l2_evict_normal());
+        copy(offset, kTokenScaleMap, scale_x, first_panel_ + panel, 0, l2_evict_normal());
       else
-        multicast_box_to_pair(stage + offset, maps_ + kTokenScaleMap, scale_x(block), first_panel_ + panel, 0,
-                              loaded.address);
+        multicast_box_to_pair(stage + offset, maps_ + kTokenScaleMap, scale_x, first_panel_ + panel, 0, loaded.address);
     }
     loaded.arrive_expecting(tile.copied_bytes());
   }
@@ -134,8 +121,6 @@ class TileLoader {
   }
 
  private:
-  static __device__ __forceinline__ u32 scale_x(u32 block) { return block * (kPanelBytes / kScaleElementBytes); }
-
   const Problem& problem_;
   const Group& record_;
   const TensorMap* maps_;
@@ -152,7 +137,7 @@ __device__ __forceinline__ void load_tiles(const Problem& problem, Storage& stor
     if (tile.k == 0) continue;
     loader.open_maps();
     if (is_first) {
-      loader.prefetch_weights();
+      if (problem.decoded) loader.prefetch();  // while the scale atoms are being built
       wait_for_previous_kernel();
       is_first = false;
     }

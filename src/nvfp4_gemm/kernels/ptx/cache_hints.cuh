@@ -3,9 +3,8 @@
 #include "ptx/tma.cuh"
 
 // Every write to global memory goes through L2, so this is safe while an earlier kernel may still write the box.
-__device__ __forceinline__ void prefetch_box_to_l2(const TensorMap* map, u32 x, u32 y, u32 z, u64 policy) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(map), "r"(x),
-               "r"(y), "r"(z), "l"(policy)
+__device__ __forceinline__ void prefetch_box_to_l2(const TensorMap* map, u32 x, u32 y, u32 z) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map), "r"(x), "r"(y), "r"(z)
                : "memory");
 }
 

@@ -1,0 +1,40 @@
+// A group's tensor maps, and prefetches through them while this kernel may not yet read global memory.
+#pragma once
+#include "blackwell/tile.cuh"
+#include "ptx/cache_hints.cuh"
+#include "unit_search.cuh"
+
+// They follow each other in this order, from the group's `weight_map`. The last exists only if a tile can need it.
+enum MapIndex : u32 { kWeightMap, kWeightScaleMap, kTokenScaleMap, kTallTokenMap, kShortTokenMap };
+
+constexpr u32 kScaleElementBytes = 8;  // a box has at most 256 elements along an axis
+constexpr u32 kPrefetchedBlocks = 4;
+
+__device__ __forceinline__ u32 data_coordinate(u32 block) { return block * kRowBytes; }
+__device__ __forceinline__ u32 scale_coordinate(u32 block) { return block * (kPanelBytes / kScaleElementBytes); }
+
+// One thread.
+__device__ __forceinline__ void prefetch_weights(const TensorMap* maps, u32 k, u32 first_row, u32 expert) {
+#pragma unroll 1
+  for (u32 block = 0; block < min(ceil_div(k, kBlockK), kPrefetchedBlocks); ++block) {
+    prefetch_box_to_l2(maps + kWeightMap, data_coordinate(block), first_row, expert);
+    prefetch_box_to_l2(maps + kWeightScaleMap, scale_coordinate(block), first_row / kAtomRows, expert);
+  }
+}
+
+// One warp, for listed groups whose table is in the parameters. The host puts in `first_decode_unit` how many
+// tiles it expects before each group, so memory can work while the scheduler does. A wrong guess changes no result.
+__device__ __forceinline__ void prefetch_expected_tile(const Problem& problem, u32 worker) {
+  const auto first_tile = [&](u32 group) { return problem.record(group).first_decode_unit; };
+  const u32 group = find_entry(problem.group_count, worker, first_tile);
+  const Group& record = problem.record(group);
+  const u32 panel = (worker - first_tile(group)) % ceil_div(record.rows, BlackwellPolicy::kTileRows);
+  const u32 k = uniform(record.k), first_row = uniform((panel * kCtas + pair_rank()) * kCtaRows);
+  const TensorMap* maps = problem.maps() + uniform(record.weight_map);
+  if (k > 0 && elect_one()) {
+    prefetch_tensor_map(maps + kTokenScaleMap);
+    prefetch_tensor_map(maps + kTallTokenMap);
+    prefetch_weights(maps, k, first_row, 0);
+  }
+  __syncwarp();
+}

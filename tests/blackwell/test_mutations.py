@@ -1,0 +1,207 @@
+"""Breaking one line of the kernels' PTX is caught, by the check that should catch it."""
+
+import functools
+import re
+from collections import Counter
+from typing import NamedTuple
+
+import pytest
+from blackwell.running import CTAS, run, run_after_router
+
+from nvfp4_gemm import Simulator, compiler
+from nvfp4_gemm.checking import Case, MismatchError
+from nvfp4_gemm.compiler.variants.blackwell import BLACKWELL
+from nvfp4_gemm.planning.problem import Form
+from nvfp4_gemm.simulator import SimulationError
+from nvfp4_gemm.simulator.machine.warp import Warp
+
+SEEDS = range(3)
+
+WORKLOADS = {
+    # On one worker: overlapping accumulators, a side used twice, a ring that wraps, and NaN past k.
+    "pipeline": functools.partial(run, Case("pipeline", (250, 240, 70), 136, (784, 272, 80))),
+    "one tile": functools.partial(run, Case("one tile", (70,), 136, 80)),
+    "large table": functools.partial(run, Case("large table", (1,) * 12, 8, 32)),
+    "no k, twice": functools.partial(run, Case("no k", (3,), 8, 0, runs=2)),
+    "offsets": functools.partial(run, Case("offsets", (3, 9), 8, 64), form=Form.OFFSETS),
+    "new counts": functools.partial(run_after_router, Case("counts", (3, 9), 8, 64), form=Form.COUNTS),
+}
+
+
+class Edit(NamedTuple):
+    """Rewrites the `index`th line that matches, among those after and before the first of two landmarks."""
+
+    pattern: str
+    replacement: str = ""
+    index: int = 0
+    after: str | None = None
+    before: str | None = None
+
+    def apply(self, ptx):
+        lines = ptx.splitlines()
+
+        def matching(pattern):
+            return [number for number, line in enumerate(lines) if re.search(pattern, line)]
+
+        start = matching(self.after)[0] if self.after else -1
+        stop = matching(self.before)[0] if self.before else len(lines)
+        number = [number for number in matching(self.pattern) if start < number < stop][self.index]
+        changed = re.sub(self.pattern, self.replacement, lines[number], count=1)
+        assert changed != lines[number]
+        return "\n".join([*lines[:number], changed, *lines[number + 1 :]])
+
+
+COPY_IN, COPY_SCALES, READ_SUMS = r"cp\.async\.bulk\.tensor", r"tcgen05\.cp", r"tcgen05\.ld"
+POLL = r"mbarrier\.try_wait\S+ p, (\S+), (\S+);"
+
+
+def dropped(instruction, **place):
+    return Edit(re.escape(instruction) + r"[^;]*;", **place)
+
+
+def skipped_wait(landmark, waits_back):
+    """A wait polls on two lines: once, and then in its slow loop. This makes the first always pass."""
+    return Edit(POLL, "setp.eq.u32 p, 0, 0;", -2 * waits_back, before=landmark)
+
+
+def with_added(instruction, operand, amount, **place):
+    """Add to the register that `operand` captures."""
+    replacement = rf"{{ .reg .b32 wrong; add.u32 wrong, \2, {amount}; \1wrong\3; }}"
+    return Edit(rf"({re.escape(instruction)}{operand[0]})(%r\d+)({operand[1]});", replacement, **place)
+
+
+class Mutation(NamedTuple):
+    edit: Edit
+    checks: str  # any of these may be the first to notice
+    workload: str = "one tile"
+    needs_pair: bool = False
+
+
+BYTE_COUNT = with_added("mbarrier.arrive.expect_tx", (r".*, ", ""), 16)
+
+MUTATIONS = {
+    "no wait for a free stage": Mutation(skipped_wait(COPY_IN, 1), "shared-race", "pipeline"),
+    "no wait for the scale set": Mutation(skipped_wait(COPY_SCALES, 1), "mma-then-copy", "pipeline"),
+    "no wait for the loads": Mutation(skipped_wait(COPY_SCALES, 2), "shared-race wrong-result"),
+    "no wait for shared columns": Mutation(skipped_wait(COPY_SCALES, 3), "tensor-race", "pipeline"),
+    "no wait for the accumulator": Mutation(
+        skipped_wait(COPY_SCALES, 4), "tensor-race mbarrier-phase", "pipeline"
+    ),
+    "no wait for the sums": Mutation(skipped_wait(READ_SUMS, 1), "tensor-race wrong-result"),
+    "no wait for tcgen05.ld": Mutation(dropped("tcgen05.wait::ld"), "tensor-race"),
+    "no fence before reading sums": Mutation(
+        dropped("tcgen05.fence::after", index=-1, before=READ_SUMS), "tcgen05-fence-after"
+    ),
+    "no fence before the MMAs": Mutation(
+        dropped("tcgen05.fence::after", index=-1, before=COPY_SCALES), "tcgen05-fence-after", "pipeline"
+    ),
+    "no fence before handing back columns": Mutation(
+        dropped("tcgen05.fence::before", after=READ_SUMS), "tcgen05-fence-before", "pipeline"
+    ),
+    "no proxy fence after clearing atoms": Mutation(dropped("fence.proxy.async"), "proxy-fence"),
+    "no tensor-map fence": Mutation(dropped("fence.proxy.tensormap"), "tensormap-fence", "large table"),
+    "no fence after barrier init": Mutation(dropped("fence.mbarrier_init"), "mbarrier-init-fence", "offsets"),
+    "sizes read early": Mutation(dropped("griddepcontrol.wait"), "grid-dependency", "new counts"),
+    "scales read early": Mutation(dropped("griddepcontrol.wait", index=1), "grid-dependency", "offsets"),
+    "results written early": Mutation(
+        dropped("griddepcontrol.wait", index=2), "grid-dependency", "no k, twice"
+    ),
+    "wrong parity": Mutation(
+        Edit(
+            POLL,
+            r".reg .b32 q; xor.b32 q, \2, 1; mbarrier.try_wait.parity.shared::cta.b64 p, \1, q;",
+            -2,
+            before=READ_SUMS,
+        ),
+        "tensor-race wrong-result",
+    ),
+    "too many bytes expected": Mutation(BYTE_COUNT, "deadlock"),
+    "too few bytes expected": Mutation(
+        with_added("mbarrier.arrive.expect_tx", (r".*, ", ""), -1024), "deadlock shared-race"
+    ),
+    "wrong swizzle bit": Mutation(
+        Edit(r"(mov\.b64 a, \{%r\d+, )1073758272", rf"\g<1>{0x80004040}"), "wrong-result"
+    ),
+    "wrong scale column": Mutation(with_added("tcgen05.mma", (r".*\[", r"\], adds"), 2), "wrong-result"),
+    "odd scale column": Mutation(with_added("tcgen05.mma", (r".*\[", r"\], adds"), 1), "misaligned"),
+    "fresh columns accumulated": Mutation(
+        Edit(r"setp\.ne\.u32 adds, \S+, 0", "setp.ne.u32 adds, 1, 0"), "wrong-result"
+    ),
+    "scale padding kept": Mutation(
+        Edit(r"and\.b32(\s+%r\d+, )(%r\d+), %r\d+", r"mov.b32\1\2", -1, before=r"fence\.proxy\.async"),
+        "wrong-result",
+        "pipeline",
+    ),
+    "tensor memory kept": Mutation(dropped("tcgen05.dealloc"), "tensor-memory-leak"),
+    "loads signal the wrong CTA": Mutation(
+        with_added("mapa.shared", (r".*, ", ""), 1, index=-1, before=COPY_IN), "deadlock", needs_pair=True
+    ),
+    "both CTAs store as the leader": Mutation(
+        Edit("%cluster_ctarank", "0", -1, before=READ_SUMS), "global-race wrong-result", needs_pair=True
+    ),
+    "scales not multicast": Mutation(
+        Edit(r"(multicast::cluster\.cta_group::2 .*), %rs\d+;", r"\1, 1;"), "deadlock", needs_pair=True
+    ),
+    "no wait for the peer to finish": Mutation(
+        dropped("barrier.cluster.wait", index=-1), "tensor-race", needs_pair=True
+    ),
+}
+
+
+class EditedSimulator(Simulator):
+    """One worker, whose GEMM kernel has an edit."""
+
+    def __init__(self, kernel, edit, seed):
+        super().__init__("sm_100a", seed=seed, sm_count=CTAS[kernel])
+        variant = self._variant = BLACKWELL[CTAS[kernel]]
+        ptx = compiler.load_binary(variant, "sm_100a").ptx
+        self._edited = self.load_ptx(edit.apply(ptx) if edit else ptx, variant.entry)
+
+    def load(self, variant):
+        return self._edited if variant == self._variant else super().load(variant)
+
+
+def outcome(kernel, edit, workload, seed):
+    """Return the name of the check that fails, or None."""
+    try:
+        WORKLOADS[workload](kernel, EditedSimulator(kernel, edit, seed))
+    except SimulationError as error:
+        return error.check
+    except MismatchError:
+        return "wrong-result"
+    return None
+
+
+@pytest.mark.parametrize("kernel", CTAS)
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_the_sound_kernels_pass(kernel, workload):
+    assert [outcome(kernel, None, workload, seed) for seed in SEEDS] == [None] * len(SEEDS)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "name"),
+    [
+        (kernel, name)
+        for kernel in CTAS
+        for name, m in MUTATIONS.items()
+        if CTAS[kernel] == 2 or not m.needs_pair
+    ],
+)
+def test_a_mutation_is_caught(kernel, name):
+    edit, checks, workload, _ = MUTATIONS[name]
+    outcomes = (outcome(kernel, edit, workload, seed) for seed in SEEDS)
+    assert next(filter(None, outcomes), None) in checks.split()
+
+
+@pytest.mark.parametrize("poll_seconds", [0.1, 2.0])
+def test_an_endless_wait_traps_after_30_seconds_of_running(monkeypatch, poll_seconds):
+    """Two seconds between polls stand for a suspended kernel, and count as only a tenth."""
+    polls = Counter()
+
+    def read_clock(warp):
+        polls[warp] += 1
+        return int(polls[warp] * poll_seconds * 1e9)
+
+    monkeypatch.setattr(Warp, "read_clock", read_clock)
+    assert outcome("blackwell_1cta", BYTE_COUNT, "one tile", 0) == "trap"
+    assert 300 <= max(polls.values()) <= 305
