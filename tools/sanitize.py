@@ -13,7 +13,9 @@ from pathlib import Path
 
 import cupy
 
-from nvfp4_gemm.checking import edge_cases, run_case
+from nvfp4_gemm.checking import Case, Way, edge_cases, run_case
+from nvfp4_gemm.compiler import load_binary
+from nvfp4_gemm.compiler.variants import VARIANTS
 from nvfp4_gemm.planning.kernels import KERNELS, runnable_kernels
 from nvfp4_gemm.runtime.cuda import cuda_device
 from nvfp4_gemm.runtime.driver import why_no_gpu
@@ -43,6 +45,7 @@ def _supervise(args: argparse.Namespace) -> int:
         sys.exit(f"compute-sanitizer is neither on PATH nor in {toolkit}. Install the CUDA toolkit.")
     if not _runs(args):
         sys.exit("No case and kernel that this GPU runs match. Omit --match or --kernel.")
+    _fill_cache(cuda_device().facts.architecture)
     # The library checks every status itself, and cuda-python probes for functions that a driver may lack.
     command = [sanitizer, "--tool", args.tool, "--error-exitcode", "1", "--report-api-errors", "no"]
     command += ["--print-limit", "10", sys.executable, __file__, *sys.argv[1:]]
@@ -61,7 +64,14 @@ def _supervise(args: argparse.Namespace) -> int:
     return 1 if failures else 0
 
 
-def _runs(args: argparse.Namespace) -> list:
+def _fill_cache(architecture: str) -> None:
+    """Otherwise every process would compile every kernel."""
+    variants = [variant for variant in VARIANTS if architecture in variant.architectures]
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda variant: load_binary(variant, architecture), variants))
+
+
+def _runs(args: argparse.Namespace) -> list[tuple[Case, Way, str]]:
     facts = cuda_device().facts
     return [
         (case, way, kernel)

@@ -74,6 +74,12 @@ def test_a_plan_sees_what_host_arrays_hold_now(integer, real, device):
     assert_equal(plan.run(), expected)
 
 
+def test_all_groups_share_one_gemm_launch_and_at_most_one_other(kernel, device):
+    nv.grouped_gemm([blocked(A)] * 3, [blocked(B)] * 3, kernel=kernel, device=device)
+    entries = [launch.entry for launch in device.launches]
+    assert 1 <= len(entries) == len(set(entries)) <= 2
+
+
 def test_one_shot_calls_remember_no_contents(device):
     a, b = filled(2, 32), filled(8, 32)
     assert (nv.grouped_gemm([a], [b], device=device)[0] == 32).all()

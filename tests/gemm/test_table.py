@@ -1,6 +1,6 @@
 """The table of cases, on every kernel, in the simulator.
 
-To save time each case runs in one way, which changes from case to case and from kernel to kernel.
+To save time a case runs in one or two of its ways, which change from case to case and from kernel to kernel.
 `nvfp4-gemm check --simulate ARCH` runs them all.
 """
 
@@ -16,14 +16,20 @@ from nvfp4_gemm.planning.kernels import KERNELS, refusal
 from nvfp4_gemm.planning.problem import Form
 
 
-def ways_to_run(case, turn):
+def ways_to_run(kernel, case, turn):
+    """A kernel that the GPU tests cannot reach on an H100 gets more of the time."""
+    runs_on_h100 = refusal(kernel, small_simulator("sm_90a").facts, "nvfp4") is None
     if case.name == "ragged groups":
         return case.ways
     if case.telling_way is not None:
         return [case.telling_way]
     has_mixed_shapes = case.in_form(Form.OFFSETS) != case
     ways = [way for way in case.ways if way.form == Form.LISTED or not has_mixed_shapes]
-    return [ways[turn % len(ways)]]
+    if case.values == "task":
+        return [ways[turn % len(ways)]] if case.is_quick or not runs_on_h100 else []
+    first = ways[turn % len(ways)]
+    others = [way for way in case.ways if way.form != first.form]
+    return [first] if runs_on_h100 or not others else [first, others[turn % len(others)]]
 
 
 def runs():
@@ -31,13 +37,19 @@ def runs():
         facts = simulator_for(kernel).facts
         cases = [case for case in edge_cases(facts) if refusal(kernel, facts, case.activation_type) is None]
         for turn, case in enumerate(cases, first_turn):
-            for way in ways_to_run(case, turn):
+            for way in ways_to_run(kernel, case, turn):
                 yield pytest.param(kernel, case, way, turn, id=f"{kernel}-{case.name}-{way}")
 
 
 @pytest.mark.parametrize("name, case, way, seed", list(runs()))
 def test_case(name, case, way, seed):
     run_case(case, way, name, simulator_for(name, case, seed))
+
+
+def test_hostile_offsets_that_make_more_tiles_than_the_grid_was_sized_for(kernel, device):
+    """With many SMs, planning expects that no worker will take a second tile."""
+    full_size = Simulator(device.facts.architecture, waive=["global-race"])
+    run_case(edge_case("offsets that rise and fall", device), Way(Form.OFFSETS, False), kernel, full_size)
 
 
 @pytest.mark.parametrize("architecture", ["sm_86", "sm_89", "sm_103a", "sm_110", "sm_120", "sm_121"])

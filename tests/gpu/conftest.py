@@ -1,18 +1,35 @@
 """Every test here needs a GPU. None runs a CuPy kernel, as those need a CUDA toolkit."""
 
+import fcntl
+from concurrent.futures import ThreadPoolExecutor
+
 import cupy
 import pytest
 
+from nvfp4_gemm.compiler import load_binary
+from nvfp4_gemm.compiler.variants import VARIANTS
 from nvfp4_gemm.planning.kernels import KERNELS, refusal
 from nvfp4_gemm.runtime.cuda import cuda_device
 from nvfp4_gemm.runtime.driver import why_no_gpu
 
 
-@pytest.fixture(autouse=True)
-def gpu():
+@pytest.fixture(scope="session")
+def warm_gpu(tmp_path_factory):
+    """The first test process fills the cache on all cores, which spares the others compiling the same."""
     if reason := why_no_gpu():
         pytest.skip(f"needs a GPU: {reason}")
-    yield cuda_device()
+    architecture = cuda_device().facts.architecture
+    variants = [variant for variant in VARIANTS if architecture in variant.architectures]
+    with open(tmp_path_factory.getbasetemp().parent / "compiling.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(lambda variant: load_binary(variant, architecture), variants))
+    return cuda_device()
+
+
+@pytest.fixture(autouse=True)
+def gpu(warm_gpu):
+    yield warm_gpu
     # A fault is then reported by the test that caused it.
     cupy.cuda.runtime.deviceSynchronize()
     cupy.get_default_memory_pool().free_all_blocks()
