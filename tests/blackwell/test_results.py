@@ -83,3 +83,9 @@ def test_stages_of_changing_size_go_round_the_ring(kernel, seed):
 def test_a_table_too_large_for_the_parameters(kernel):
     plan = run(Case("many", (1, 20, 3) * 13, 8, 32, runs=2), kernel, simulator(kernel, 3))
     assert plan.scratch_bytes > 0
+
+
+def test_eight_groups_with_five_maps_each_fit_in_the_parameters(kernel):
+    device = simulator(kernel, 4)
+    plan = run(Case("eight", (129,) * 8, 8, 32), kernel, device)
+    assert (len(device.tensor_maps), plan.scratch_bytes) == (40, 0)

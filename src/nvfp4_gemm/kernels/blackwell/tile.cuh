@@ -10,8 +10,8 @@ constexpr u32 kPanelBytes = kBlockSlabs * kAtomBytes;  // of a panel of scales, 
 constexpr u32 kMostTokenPanels = 2;
 static_assert(kWidthStep / kCtas * kRowBytes % 1024 == 0 && kPanelBytes % 1024 == 0, "the swizzle repeats at 1 KiB");
 
-// A tile is cut narrow only if all the narrow tiles then run at once: otherwise reading the weights
-// twice gains nothing. So a block costs its tokens, and a narrow tile as much as a full one.
+// Tiles are cut narrow only if they then all run at once: otherwise reading the weights twice gains nothing.
+// A block costs its tokens, and no less than kNarrowest, so that the total estimates the narrow tiles.
 struct BlackwellPolicy {
   static constexpr u32 kThreads = THREADS;
   static constexpr u32 kTileRows = kCtas * kCtaRows;
@@ -22,7 +22,7 @@ struct BlackwellPolicy {
 
   static __device__ __forceinline__ u32 block_cost(u32 width) { return max(width, kNarrowest); }
   static __device__ __forceinline__ u32 tile_cost(u32) { return 0; }
-  // The scheduler offers 1.2 even shares.
+  // `cost` is 1.2 times a worker's even share. The last digit allows for its rounding.
   static __device__ __forceinline__ float width_for(float cost, u32 blocks) {
     return cost <= 1.2001f * kNarrowest * blocks ? kNarrowest : kWidest;
   }
