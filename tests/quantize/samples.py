@@ -50,9 +50,10 @@ def upload(values, device, select=lambda whole: whole):
     """Copy an array to a device, and return the view of it there that `select` makes of it here."""
     whole = np.array(values, order="C")
     part = select(whole)
-    stream = device.stream(None)
-    buffer = device.allocate(max(whole.nbytes, 1), stream)
-    device.write(buffer.address, whole.reshape(-1).view(np.uint8), stream)
+    with device.activated():
+        stream = device.stream(None)
+        buffer = device.allocate(max(whole.nbytes, 1), stream)
+        device.write(buffer.address, whole.reshape(-1).view(np.uint8), stream)
     address = buffer.address + part.ctypes.data - whole.ctypes.data
     owner = buffer, whole
     return Array(address, part.dtype.name, part.itemsize, part.shape, part.strides, place_of(device), owner)
@@ -64,9 +65,9 @@ def download(array):
         return array.get() if hasattr(array, "get") else np.asarray(array)
     device = cuda_device(array.place) if isinstance(array.place, int) else array.place
     buffer, whole = array.owner
-    return (
-        device.read(buffer.address, whole.nbytes, device.stream(None)).view(whole.dtype).reshape(whole.shape)
-    )
+    with device.activated():
+        memory = device.read(buffer.address, whole.nbytes, device.stream(None))
+    return memory.view(whole.dtype).reshape(whole.shape)
 
 
 def uploaded_tensor(q, device):

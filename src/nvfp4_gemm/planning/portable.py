@@ -1,5 +1,117 @@
-"""Plans the portable kernels."""
+"""Plans the `portable` kernel. Its tiles are chosen on the device, so this only has to bound them."""
 
+from nvfp4_gemm.compiler.variants import TABLE_BYTES
+from nvfp4_gemm.compiler.variants.copying import DECODE_ACTIVATIONS
+from nvfp4_gemm.compiler.variants.portable import CTAS_PER_SM, NARROWEST, PORTABLE, SHARED_BYTES, THREADS
+from nvfp4_gemm.formats import blocked_size
+from nvfp4_gemm.planning.decoding import ActivationDecoder
 from nvfp4_gemm.planning.gemm_kernel import GemmKernel
+from nvfp4_gemm.planning.problem import ATOM_ROWS, Form, Group, Problem, Quantized
+from nvfp4_gemm.planning.recipe import Packed, RecipeBuilder
+from nvfp4_gemm.planning.records import GROUP, PROBLEM, Fields, group_fields, problem_fields
+from nvfp4_gemm.planning.staging import Stager
+from nvfp4_gemm.planning.validation import LARGEST_SIZE
+from nvfp4_gemm.planning.views import ALIGNMENT, View, ceil_div
+from nvfp4_gemm.runtime.device import DeviceFacts, LaunchShape
 
-KERNELS: dict[str, GemmKernel] = {}
+_RESERVED_SHARED_BYTES = 1024  # the driver's, for each CTA
+
+
+def refusal(facts: DeviceFacts, activation_type: str) -> str | None:
+    """Every GPU that can be opened runs it, with activations of any type."""
+    return None
+
+
+def _starts_early(facts: DeviceFacts) -> bool:
+    """Return whether the device has programmatic dependent launch, which came with sm_90."""
+    return int(facts.architecture.removeprefix("sm_").removesuffix("a")) >= 90
+
+
+def plan(problem: Problem, facts: DeviceFacts, builder: RecipeBuilder) -> None:
+    # The two weight layouts have a kernel each, so a list that mixes them takes two launches.
+    for is_prepared in (True, False):
+        groups = tuple(group for group in problem.groups if (group.b.layout == "fragments") == is_prepared)
+        if groups:
+            _plan_launch(problem._replace(groups=groups), is_prepared, facts, builder)
+
+
+def _plan_launch(problem: Problem, is_prepared: bool, facts: DeviceFacts, builder: RecipeBuilder) -> None:
+    stager = Stager(builder)
+    decoder = ActivationDecoder(stager)
+    table = Packed()
+    fields = problem_fields(problem)
+    for group in problem.groups:
+        record = group_fields(group) | {"first_decode_unit": decoder.units}
+        if group.k:
+            record |= _weight_fields(group, stager, fields)
+            if isinstance(group.a, Quantized):
+                record |= decoder.add(f"a{group.label}", group.a)
+            else:
+                record |= _activation_fields(stager.in_rows(f"a{group.label}", group.a, ALIGNMENT), fields)
+        table.append(GROUP.pack(record))
+    stager.flush()
+
+    kernels = []
+    if decoder.units:
+        fields |= decoder.problem_fields | {"decoded": decoder.reserve_output().address}
+        kernels.append((DECODE_ACTIVATIONS, decoder.launch_shape(_starts_early(facts))))
+
+    variant = PORTABLE[
+        is_prepared, "bfloat16" if problem.groups[0].activation_type == "bfloat16" else "float16"
+    ]
+    workers = min(_resident_ctas(facts), _most_tiles(problem))
+    shape = LaunchShape((workers, 1, 1), THREADS, variant.shared_bytes, starts_early=_starts_early(facts))
+    builder.launch(builder.with_table(PROBLEM, fields, table, TABLE_BYTES), [*kernels, (variant, shape)])
+
+
+def _weight_fields(group: Group, stager: Stager, shared_fields: Fields) -> Fields:
+    b = group.b
+    if b.layout == "fragments":
+        shared_fields["expert_strides.weights"] = b.data.strides[0]
+        return {"weights": b.data.address}
+    data = stager.in_rows(f"b{group.label}.data", b.data, ALIGNMENT).as_stack()
+    shared_fields["expert_strides.weights"] = data.strides[0]
+    shared_fields["expert_strides.weight_scales"] = blocked_size(group.rows, group.k)
+    # This kernel has no tensor maps, so the two fields that would name them hold the halves of the stride.
+    high, low = divmod(_row_stride(data) % 2**64, 2**32)
+    return {
+        "weights": data.address,
+        "weight_scales": stager.blocked_scales(f"b{group.label}.scales", b),
+        "weight_map": low,
+        "activation_map": high,
+    }
+
+
+def _activation_fields(a: View, shared_fields: Fields) -> Fields:
+    stack = a.as_stack()
+    shared_fields["expert_strides.activations"] = stack.strides[0]
+    return {"activations": stack.address, "activation_stride": _row_stride(stack)}
+
+
+def _row_stride(stack: View) -> int:
+    """The stride of a single row may be anything, but even a copy that reads nothing must be aligned."""
+    return stack.strides[1] if stack.shape[1] > 1 else 0
+
+
+def _resident_ctas(facts: DeviceFacts) -> int:
+    sm_bytes = facts.shared_bytes + _RESERVED_SHARED_BYTES
+    return facts.sm_count * min(sm_bytes // (SHARED_BYTES + _RESERVED_SHARED_BYTES), CTAS_PER_SM)
+
+
+def _most_tiles(problem: Problem) -> int:
+    tiles = 0
+    for group in problem.groups:
+        splits = ceil_div(group.tokens, NARROWEST)
+        if problem.form == Form.OFFSETS:
+            splits += min(problem.group_count, group.tokens) - 1
+        elif problem.form == Form.COUNTS:
+            splits *= problem.group_count
+        tiles += splits * ceil_div(group.rows, ATOM_ROWS)
+    if tiles > LARGEST_SIZE:
+        raise ValueError(
+            f"The outputs hold over 2^31 tiles of {NARROWEST} x {ATOM_ROWS} elements. Split the call."
+        )
+    return tiles
+
+
+KERNELS = {"portable": GemmKernel(refusal, plan)}

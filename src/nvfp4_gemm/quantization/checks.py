@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from nvfp4_gemm import formats
 from nvfp4_gemm.arguments import factor, host_sizes
-from nvfp4_gemm.planning.overlap import Region, _refuse_self_overlap, refuse_overlap
+from nvfp4_gemm.planning.overlap import Region, refuse_overlap, refuse_self_overlap
 from nvfp4_gemm.planning.problem import FLOAT_TYPES, SCALE_K
 from nvfp4_gemm.planning.validation import SCALE_LAYOUTS, _check_element_alignment
 from nvfp4_gemm.planning.views import View
@@ -56,7 +56,7 @@ def scale_layout(requested: str | None, out: NVFP4Tensor | None) -> str:
         raise ValueError(f"scale_layout={requested!r} is unknown. Use {' or '.join(SCALE_LAYOUTS)}.")
     if out is not None and out.scale_layout != requested:
         raise ValueError(
-            f"scale_layout={requested!r}, but out has {out.scale_layout!r}; they must agree. Omit scale_layout."
+            f"scale_layout={requested!r}, but out has {out.scale_layout!r}; they must agree. Omit it."
         )
     return requested
 
@@ -147,7 +147,7 @@ def apart(inputs: Mapping[str, Array | float | None], outputs: Mapping[str, Arra
         if name in outputs:
             if not array.is_writable:
                 raise ValueError(f"{name} is read-only. Pass a writable array, or omit out for a new one.")
-            _refuse_self_overlap(name, view)
+            refuse_self_overlap(name, view)
         by_place.setdefault(array.place, []).append(Region(0, *view.byte_range, name in outputs, name, view))
     for regions in by_place.values():
         refuse_overlap(regions, [0])

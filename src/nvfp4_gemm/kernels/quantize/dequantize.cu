@@ -24,8 +24,9 @@ __device__ __forceinline__ Run load_fragments(const Tensors& tensors, const Span
   const u64 piece_index = u64(span.row / kAtomRows) * ceil_div(tensors.k, kSlabK) + run * kRunK / kSlabK;
   const u8* piece = tensors.data.row(span.matrix, 0) + piece_index * kPieceBytes;
   const u32 quad = span.row % kAtomRows / 16 * 8 + span.row % 8, is_lower = span.row / 8 % 2, step = run / 2 % 4;
+  const u32* words = reinterpret_cast<const u32*>(piece) + quad * 16 + step;
   const auto pair = [&](u32 lane) {
-    const uint4 four = Float16Decoder::fragment_values(reinterpret_cast<const u32*>(piece)[(quad * 4 + lane) * 4 + step]);
+    const uint4 four = Float16Decoder::fragment_values(words[lane * 4]);
     return run % 2 ? (is_lower ? four.w : four.z) : (is_lower ? four.y : four.x);
   };
   return {{pair(0), pair(1), pair(2), pair(3)}, piece[kPieceDataBytes + quad * 8 + is_lower * 4 + step]};

@@ -28,7 +28,8 @@ __device__ __forceinline__ float computed_global_scale(const Tensors& tensors, u
 __device__ __forceinline__ float global_scale_of(const Tensors& tensors, const Span& span) {
   const u32 expert = tensors.experts == 1 ? 0 : span.find_expert(tensors);
   if (expert == kNoExpert) return 1.0f;
-  return tensors.maxima ? computed_global_scale(tensors, expert) : usable_global_scale(tensors.global_scale.load(expert));
+  if (tensors.maxima) return computed_global_scale(tensors, expert);
+  return usable_global_scale(tensors.global_scale.load(expert));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) quantize(const __grid_constant__ Tensors tensors) {

@@ -38,7 +38,7 @@ constexpr u32 kNoExpert = ~0u;
 struct Span {
   u32 matrix, row, first_k;
 
-  // Past the last span, `matrix` is out of range. With K = 0 a row has one empty span.
+  // Past the last span, `matrix` is out of range. An empty tensor has no matrices, and must not divide by zero.
   __device__ __forceinline__ Span(const Tensors& tensors, u32 cta) {
     const u32 index = cta * kWarps + threadIdx.x / 32, spans = max(ceil_div(tensors.k, SPAN_K), 1);
     const u32 stacked_row = index / spans;

@@ -1,0 +1,61 @@
+// Finishes a warp's sums, which the main loop left in shared memory, and writes them to the output.
+#pragma once
+#include "epilogue.cuh"
+#include "portable/storage.cuh"
+
+// The part of the output that one warp writes. Lane r holds the bias of row r.
+struct Patch {
+  u64 out;
+  i64 token_stride, row_stride;
+  u32 tokens, rows;
+  float factor, bias;
+  ElementType type;
+};
+
+// Four lanes to a token, eight rows to a lane.
+__device__ __forceinline__ void store_words(const WarpSums& sums, const Patch& patch) {
+  const u32 row = lane_index() % 4 * 8;
+  float biases[8];
+#pragma unroll
+  for (u32 i = 0; i < 8; ++i) biases[i] = __shfl_sync(kAllLanes, patch.bias, row + i);
+  if (row >= patch.rows) return;
+  const auto pair = [&](float first, float second, u32 i) {
+    return round_pair(finish(first, patch.factor, biases[i]), finish(second, patch.factor, biases[i + 1]), patch.type);
+  };
+#pragma unroll 2
+  for (u32 token = lane_index() / 4; token < patch.tokens; token += 8) {
+    const float4* eight = reinterpret_cast<const float4*>(&sums[token][row]);
+    const float4 low = eight[0], high = eight[1];
+    *global_pointer<uint4>(patch.out + patch.token_stride * token + 2 * row) = {
+        pair(low.x, low.y, 0), pair(low.z, low.w, 2), pair(high.x, high.y, 4), pair(high.z, high.w, 6)};
+  }
+}
+
+// For float32, and for any stride, alignment or row count. A lane stores one row.
+__device__ __forceinline__ void store_elements(const WarpSums& sums, const Patch& patch) {
+  const u32 row = lane_index();
+  if (row >= patch.rows) return;
+#pragma unroll 2
+  for (u32 token = 0; token < patch.tokens; ++token)
+    store_element(patch.out + patch.token_stride * token + patch.row_stride * row,
+                  finish(sums[token][row], patch.factor, patch.bias), patch.type);
+}
+
+__device__ __forceinline__ void store_tile(const Tile& tile, float shrink, ElementType type, const Storage& storage) {
+  const u32 warp = warp_index();
+  if (warp * kWarpRows >= tile.rows) return;
+  const u32 first_row = tile.first_row + warp * kWarpRows, rows = min(tile.rows - warp * kWarpRows, kWarpRows);
+  const Destination& destination = storage.progress.destination;
+  const Patch patch{destination.out + destination.row_stride * first_row,
+                    destination.token_stride,
+                    destination.row_stride,
+                    tile.tokens,
+                    rows,
+                    destination.factor * shrink,
+                    lane_index() < rows ? destination.load_bias(first_row + lane_index()) : 0.0f,
+                    type};
+  if (destination.takes_wide_stores(patch.type) && rows % 8 == 0)
+    store_words(storage.sums[warp], patch);
+  else
+    store_elements(storage.sums[warp], patch);
+}

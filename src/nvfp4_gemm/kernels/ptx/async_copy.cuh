@@ -1,0 +1,27 @@
+// cp.async: copies of 16 bytes from global to shared memory, which a thread waits for in groups.
+//
+// They take no eviction policy: given one, ptxas 13.0 can encode the descriptor in an odd uniform register.
+#pragma once
+#include "integers.cuh"
+
+// Reads the first `bytes` and fills the rest with zeros. With none to read, `source` may be any aligned number.
+__device__ __forceinline__ void copy_async(u32 destination, u64 source, u32 bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(bytes)
+               : "memory");
+}
+
+// The same for all 16 bytes or none. A size in a register costs several more instructions than a predicate.
+__device__ __forceinline__ void copy_async_or_zero(u32 destination, u64 source, bool reads) {
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(
+                   destination),
+               "l"(source), "r"(u32(reads))
+               : "memory");
+}
+
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but this thread's latest `kGroups` groups.
+template <u32 kGroups>
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kGroups) : "memory");
+}
