@@ -2,6 +2,7 @@
 
 from nvfp4_gemm import leaderboard
 from nvfp4_gemm.compiler import use_prebuilt
+from nvfp4_gemm.first_use import SelfCheckError
 from nvfp4_gemm.gemm import (
     Support,
     expert_gemm,
@@ -25,6 +26,7 @@ __all__ = [
     "NoGpuError",
     "Plan",
     "PreparedWeights",
+    "SelfCheckError",
     "SimulationError",
     "Simulator",
     "Support",

@@ -1,14 +1,16 @@
 """Turns the small arguments of public functions into what planning takes."""
 
+import contextlib
 import numbers
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nvfp4_gemm.execution import Arrays
 from nvfp4_gemm.planning.problem import FLOAT_TYPES, Scalar
-from nvfp4_gemm.runtime.arrays import Array, as_array, is_array
+from nvfp4_gemm.runtime.arrays import Array, as_array, converted, is_array
 
 _REAL_TYPES = ("float", "bfloat", "int", "uint")
 
@@ -17,10 +19,8 @@ def float_type(dtype: Any, name: str) -> str:
     """Return the name of a float16, bfloat16 or float32 dtype of NumPy, CuPy, torch or JAX."""
     text = str(dtype).removeprefix("torch.")
     if text not in FLOAT_TYPES:
-        try:
+        with contextlib.suppress(TypeError):
             text = np.dtype(dtype).name
-        except TypeError:
-            pass
     if text not in FLOAT_TYPES:
         raise TypeError(f"{name}={dtype!r} is not supported. Use one of {', '.join(FLOAT_TYPES)}.")
     return text
@@ -37,7 +37,7 @@ def float_array(value: Any, name: str) -> Array:
     if not array.dtype.startswith(_REAL_TYPES) or array.item_bytes == 1:
         raise TypeError(f"{name} has dtype {array.dtype}; it must hold real numbers. Pass float32 values.")
     if array.place is None and array.dtype not in FLOAT_TYPES:
-        return as_array(array.on_host().astype(np.float32), name)
+        return converted(array, "float32")
     return array
 
 
@@ -45,11 +45,11 @@ def factor(value: Any, name: str) -> float | Array:
     """Read a multiplier: None for 1, a number, or an array. One on the host comes back as float32."""
     if value is None:
         return 1.0
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+    if isinstance(value, float | numbers.Real) and not isinstance(value, bool):
         return float(value)
     array = float_array(value, name)
     if array.place is None and array.dtype != "float32":
-        return as_array(array.on_host().astype(np.float32), name)
+        return converted(array, "float32")
     return array
 
 
@@ -81,6 +81,20 @@ def host_sizes(values: Any, name: str, most: int, rises: bool) -> Array:
     sizes = array.on_host().view(array.dtype)
     if sizes.ndim != 1:
         raise ValueError(f"{name} has shape {sizes.shape}; it must have one axis. Flatten it.")
+    narrow = array if array.dtype == "int32" else converted(array, "int32")
+    convert = narrow.refresh
+
+    def refresh() -> None:
+        _check_sizes(sizes, name, most, rises)
+        if convert is not None:
+            convert()
+
+    _check_sizes(sizes, name, most, rises)
+    narrow.refresh = refresh
+    return narrow
+
+
+def _check_sizes(sizes: NDArray[Any], name: str, most: int, rises: bool) -> None:
     if len(outside := np.flatnonzero((sizes < 0) | (sizes > most))):
         index = outside[0]
         raise ValueError(
@@ -92,4 +106,3 @@ def host_sizes(values: Any, name: str, most: int, rises: bool) -> Array:
             f"{name}[{index}] is {sizes[index]}, below the {sizes[index - 1]} before it; {name} must not "
             "decrease. Pass the running total of the group sizes."
         )
-    return array if array.dtype == "int32" else as_array(sizes.astype(np.int32), name)

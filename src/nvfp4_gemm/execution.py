@@ -1,6 +1,6 @@
 """Runs recipes: gathers a call's arrays, finds their device, and binds symbolic addresses to real ones."""
 
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import cupy
 import numpy as np
@@ -12,7 +12,7 @@ from nvfp4_gemm.runtime.arrays import Array, numpy_dtype, row_major_strides
 from nvfp4_gemm.runtime.cuda import cuda_device
 from nvfp4_gemm.runtime.device import TENSOR_MAP_BYTES, Buffer, Device, Stream, TensorMapSpec
 
-DeviceLike = Device | int | cupy.cuda.Device | None
+DeviceLike: TypeAlias = Device | int | cupy.cuda.Device | None
 
 
 def find_device(requested: Any, place: int | Device | None = None, name: str = "") -> Device:
@@ -58,28 +58,32 @@ def _dense_bytes(shape: tuple[int, ...], strides: tuple[int, ...], item_bytes: i
     return shape[0] * strides[0] if shape else item_bytes
 
 
+class HostArray(NamedTuple):
+    array: Array
+    copy: View  # the layout of its copy on the device
+    is_output: bool
+
+
 class Arrays:
     """The arrays of one call. Each takes a slot, by which planning refers to it."""
 
     def __init__(self) -> None:
         self.bases = [0] * FIRST_ARRAY_SLOT
-        self.on_host: list[
-            tuple[Array, View, bool]
-        ] = []  # with the layout of its copy, and whether it is an output
+        self.on_host: list[HostArray] = []
         self.place: int | Device | None = None
         self.has_torch = False
         self._on_device: list[Array] = []
         self._first_name = ""
 
     def add(self, array: Array, name: str, is_output: bool = False, pitch_multiple: int = 1) -> View:
-        """A host array is given the layout of its copy on the device, with rows padded to `pitch_multiple`."""
+        """A host array gets the layout of its device copy, with rows padded to `pitch_multiple`."""
         if is_output and not array.is_writable:
             raise ValueError(f"{name} is read-only. Pass a writable array, or omit it for a new one.")
         slot = len(self.bases)
         if array.place is None:
             strides = row_major_strides(array.shape, array.item_bytes, pitch_multiple)
             view = View(slot, 0, array.dtype, array.item_bytes, array.shape, strides)
-            self.on_host.append((array, view, is_output))
+            self.on_host.append(HostArray(array, view, is_output))
             self.bases.append(array.address)
             return view
         if array.place != self.place:
@@ -98,6 +102,11 @@ class Arrays:
 
     def device(self, requested: DeviceLike) -> Device:
         return find_device(requested, self.place, self._first_name)
+
+    def refresh(self) -> None:
+        for array, _, _ in self.on_host:
+            if array.refresh is not None:
+                array.refresh()
 
     def await_producers(self, device: Device, stream: Stream) -> None:
         for array in self._on_device:
@@ -149,6 +158,7 @@ class BoundRecipe:
         device = self._device
         if self._has_host_outputs:
             refuse_capture(device, stream, "a call whose results go to the host", "Pass device arrays.")
+        self._arrays.refresh()
         # Outputs are copied in too, because a call may leave some of their rows alone.
         for host, view, address, _ in self._copies:
             device.write(address, _laid_out(host, view), stream)

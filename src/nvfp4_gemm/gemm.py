@@ -9,7 +9,7 @@ from nvfp4_gemm.execution import Arrays, DeviceLike
 from nvfp4_gemm.plan import Call, Plan
 from nvfp4_gemm.planning.kernels import refusal
 from nvfp4_gemm.planning.problem import Form, Group, Problem, Scalar
-from nvfp4_gemm.planning.validation import completed
+from nvfp4_gemm.planning.validation import LARGEST_SIZE, completed
 from nvfp4_gemm.prepared import PreparedWeights
 from nvfp4_gemm.runtime.arrays import as_array
 from nvfp4_gemm.tensor import NVFP4Tensor
@@ -168,7 +168,7 @@ class Support(NamedTuple):
 def supports(kernel: str, a: Any, b: Any, *, device: DeviceLike = None) -> Support:
     """Tell whether a kernel can multiply these operands, without compiling or launching anything.
 
-    `a` and `b` are the first two arguments of any form. Operands that no kernel could take raise, as in a call.
+    `a` and `b` are the first two arguments of any form. Invalid operands raise, as they do in a call.
     """
     arrays = Arrays()
     if isinstance(a, list | tuple):
@@ -239,7 +239,7 @@ def _stacked_call(
     arrays = Arrays()
     group = _group(arrays, "", a, b, out, add_factor(arrays, factor(alpha, "alpha"), "alpha"), bias, device)
     name = "offsets" if form == Form.OFFSETS else "counts"
-    tokens = group.tokens if len(group.a.shape) > 1 else 0
+    tokens = group.tokens if len(group.a.shape) > 1 else LARGEST_SIZE  # planning refuses the shape
     sizes_view = arrays.add(host_sizes(sizes, name, tokens, rises=form == Form.OFFSETS), name)
     return Call(_problem(form, (group,), sizes_view, out_dtype, kernel, arrays), arrays, out, device)
 

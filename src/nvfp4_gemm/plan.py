@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from nvfp4_gemm.execution import Arrays, BoundRecipe, DeviceLike, new_array, refuse_capture, run_once
+from nvfp4_gemm.first_use import prove_on_first_use
 from nvfp4_gemm.planning.gemm import PlannedGemm, plan_gemm
-from nvfp4_gemm.planning.overlap import Region, refuse_overlap
+from nvfp4_gemm.planning.overlap import Region, refuse_overlap, refuse_self_overlap
 from nvfp4_gemm.planning.problem import Form, Problem, Quantized
 from nvfp4_gemm.planning.views import View
 from nvfp4_gemm.runtime.arrays import as_array, byte_range, numpy_dtype
@@ -27,6 +28,7 @@ class Call:
     def run(self, requested_stream: Any) -> Any:
         with self.device.activated():
             stream = self.device.stream(requested_stream, self.arrays.has_torch)
+            prove_on_first_use(self.planned, self.device, stream)
             if self.planned.new_outputs:
                 refuse_capture(self.device, stream, "new outputs", "Pass out=, or capture a plan's run().")
             self.allocate_outputs(stream)
@@ -59,6 +61,8 @@ def check_overlap(planned: PlannedGemm, arrays: Arrays) -> None:
     for region in planned.regions:
         if array := on_host.get(region.slot):
             view = View(region.slot, 0, array.dtype, array.item_bytes, array.shape, array.strides)
+            if region.is_output:
+                refuse_self_overlap(region.name, view)
             low, high = byte_range(array.shape, array.strides, array.item_bytes)
             host_regions[region.slot] = region._replace(low=low, high=high, view=view)
     refuse_overlap(list(host_regions.values()), arrays.bases)
@@ -88,6 +92,7 @@ class Plan:
         with device.activated():
             stream = device.stream(requested_stream, call.arrays.has_torch)
             refuse_capture(device, stream, "planning", "Plan before the capture, and capture plan.run().")
+            prove_on_first_use(call.planned, device, stream)
             call.allocate_outputs(stream)
             call.arrays.await_producers(device, stream)
             self._bound = BoundRecipe(recipe, call.arrays, device, stream, borrows=False)
@@ -104,6 +109,7 @@ class Plan:
         """Queue the GEMM and return `out`. With device arrays, this neither allocates nor synchronizes.
 
         Runs share the scratch, so one on another stream than the last first waits for that stream.
+        A stream given as a bare handle must therefore outlive the plan.
         """
         device = self._device
         with device.activated():

@@ -83,6 +83,7 @@ class PreparedWeights:
         arrays = Arrays()
         given = source._add_to(arrays, "source")._replace(global_scale=arrays.add(scale, "source"))
         if self._device is None:
+            arrays.refresh()
             if arrays.place is not None:
                 raise ValueError("source is on a device, but these weights were prepared on the host.")
             self._data.on_host()[...] = source._data.on_host()

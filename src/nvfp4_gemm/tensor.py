@@ -1,5 +1,6 @@
 """NVFP4 tensors, as callers hold them."""
 
+import functools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,8 @@ from nvfp4_gemm.runtime.arrays import Array, as_array
 
 if TYPE_CHECKING:
     from nvfp4_gemm.prepared import PreparedWeights
+
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 class NVFP4Tensor:
@@ -51,7 +54,12 @@ class NVFP4Tensor:
         self._global_scale = factor(global_scale, "global_scale")
         self._given = data, scales, global_scale, offsets
         self._check_global_scale()
-        self._check_host_scales("scales")
+        if self._scales.place is None:
+            check = functools.partial(
+                check_host_scales, "scales", self._scales.on_host(), scale_layout, self._shape
+            )
+            check()
+            self._scales.refresh = check  # they may be written to later
 
     @property
     def data(self) -> Any:
@@ -109,8 +117,6 @@ class NVFP4Tensor:
         return PreparedWeights(self, device, stream)
 
     def _add_to(self, arrays: Arrays, name: str) -> Quantized:
-        if self._scales.place is None:
-            self._check_host_scales(f"{name}.scales")  # they may have been written to since
         data = arrays.add(self._data, name, pitch_multiple=ALIGNMENT)
         scales = arrays.add(self._scales, name)
         return Quantized(
@@ -140,12 +146,10 @@ class NVFP4Tensor:
     def _host_scale_rows(self) -> NDArray[np.uint8]:
         return _in_rows(self._scales.on_host(), self._layout, self._shape)
 
-    def _check_host_scales(self, name: str) -> None:
-        if self._scales.place is None:
-            check_host_scales(name, self._scales.on_host(), self._layout, self._shape)
-
     def _check_global_scale(self) -> None:
         scale = self._global_scale
+        if isinstance(scale, float) and abs(scale) <= _LARGEST_FLOAT32:
+            return
         if isinstance(scale, Array):
             count, matrices = math.prod(scale.shape), math.prod(self._shape[:-2])
             if len(self._shape) > 2 and count not in (1, matrices):
@@ -160,7 +164,7 @@ class NVFP4Tensor:
                     )
                 return
         values = np.ravel(scale.on_host() if isinstance(scale, Array) else scale)
-        if not (is_finite := np.abs(values) <= np.finfo(np.float32).max).all():
+        if not (is_finite := np.abs(values) <= _LARGEST_FLOAT32).all():
             raise ValueError(
                 f"global_scale holds {values[~is_finite][0]}; it must be finite. Use 1 for an all-zero tensor."
             )

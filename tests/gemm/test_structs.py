@@ -78,7 +78,7 @@ def test_hoppers_constants():
         f"HopperPolicy::kTokenStep == {hopper.TOKEN_STEP}",
         f"HopperPolicy::kNarrowest == {hopper.NARROWEST}",
         f"HopperPolicy::kWidest == {hopper.WIDEST}",
-        f"kTallBoxTokens == {hopper.BOX_TOKENS[0]} && kShortBoxTokens == {hopper.BOX_TOKENS[1]}",
+        f"kBoxTokens == {hopper.BOX_TOKENS}",
     ]
     assert compile_assertions(variant, '#include "hopper/storage.cuh"', conditions).cubin
 

@@ -6,6 +6,7 @@ from nvfp4_gemm.checking.calls import PlacedCall
 from nvfp4_gemm.checking.case import Case, Way
 from nvfp4_gemm.checking.table import PROOF
 from nvfp4_gemm.checking.verdict import MismatchError, verify
+from nvfp4_gemm.first_use import checking_results
 from nvfp4_gemm.planning.problem import Form
 from nvfp4_gemm.runtime.device import Device
 from nvfp4_gemm.simulator import Simulator
@@ -18,7 +19,8 @@ _SMALL_L2_BYTES = 192 * 1024
 def run_case(case: Case, way: Way, kernel: str, device: Device) -> None:
     """Raise `MismatchError` unless the kernel gets the case right."""
     call = PlacedCall(case, way, device)
-    plan = call.plan(kernel=kernel)
+    with checking_results():
+        plan = call.plan(kernel=kernel)
     for run in range(case.runs):
         if run:
             call.poison()

@@ -1,7 +1,7 @@
 // Decodes every group's NVFP4 activations to float16, exactly, for kernels that multiply 16-bit values.
 //
 // The output is one matrix with rows of 64 k. Each group has 64 k of all its tokens, then the next 64 k,
-// so groups of different K share it and one pair of tensor maps. Values past K are zero.
+// so groups of different K share it and one tensor map. Values past K are zero.
 // A CTA decodes UNIT_TOKENS x UNIT_SLABS slabs. Macros: those two, and TABLE_BYTES.
 #include "decode.cuh"
 #include "problem.cuh"

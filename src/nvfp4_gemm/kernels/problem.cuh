@@ -51,19 +51,20 @@ struct ExpertStrides {
 };
 
 struct alignas(64) Problem {
+  // What the scheduler needs is in the first 64 bytes, as each line of the parameters is a cache miss.
   u64 table;  // tensor maps, then groups; zero if the table follows this struct in the parameters
   u64 sizes;
+  i64 size_stride;
   u64 counters;  // the scheduler's; zero before and after every launch
-  u64 partial_sums;
-  u64 decoded;  // the activation decoder's output; zero if the activations are used as given
-  ExpertStrides expert_strides;
+  u64 decoded;   // the activation decoder's output; zero if the activations are used as given
   u32 map_count, group_count;
   Form form;
-  ElementType out_type;
-  u32 partial_sum_width;  // tokens that each CTA's share of `partial_sums` holds
   u32 cached_activation_kib;  // up to this size, activations stay in L2 in whatever order tiles run
+  ElementType out_type;
   u32 patience;  // polls of a counter before a CTA stops waiting for partial sums and computes them itself
-  i64 size_stride;
+  ExpertStrides expert_strides;
+  u64 partial_sums;
+  u32 partial_sum_width;  // tokens that each CTA's share of `partial_sums` holds
 
   __device__ __forceinline__ const TensorMap* maps() const {
     return reinterpret_cast<const TensorMap*>(table ? table : reinterpret_cast<u64>(this + 1));

@@ -42,11 +42,12 @@ struct ScheduleStorage {
 template <class Policy>
 class Scheduler {
  public:
-  // Every thread of the CTA constructs it. A whole warp then calls `next`.
+  // Every thread of the CTA constructs it. A whole warp then calls `next`, if it said that it `schedules`.
   __device__ __forceinline__ Scheduler(const Problem& problem, ScheduleStorage<Policy>& storage, u32 worker,
-                                       u32 workers)
+                                       u32 workers, bool schedules = true)
       : problem_(problem), worker_(worker), workers_(workers) {
     const bool has_runs = problem.group_count > 32;
+    if (!has_runs && !schedules) return;
     run_groups_ = 32 * ceil_div(problem.group_count, Policy::kThreads);
     const u32 run = has_runs ? warp_index() : 0;
     const u32 first = run * run_groups_, end = min(first + run_groups_, problem.group_count);
@@ -74,7 +75,7 @@ class Scheduler {
 
     const bool many_waves = estimate.x > 3.0f * workers * dearest;
     const bool costs_fit = estimate.x < float(1u << 28);
-    if (Policy::kBestSharing == kInTurn || total_.tiles <= workers)
+    if (Policy::kBestSharing == kInTurn || total_.tiles <= workers || !problem.counters)
       sharing_ = kInTurn;
     else if (Policy::kBestSharing == kOnDemand || !costs_fit ||
              (many_waves && estimate.y > problem.cached_activation_kib))
@@ -218,7 +219,7 @@ class Scheduler {
       do {
         move_window(group, window_end_);
         group += 32;
-      } while (target >= window_end_.*kAxis);
+      } while (target >= window_end_.*kAxis && group < problem_.group_count);
     }
     return last_lane_where(before_own_.*kAxis <= target);
   }
@@ -234,7 +235,7 @@ class Scheduler {
     const u32 within_group = position - owners(before_own_.cost), whole_tiles = within_group / tile_cost;
     const u32 block = __float2uint_rn(__fdividef(float(within_group - whole_tiles * tile_cost) * blocks, tile_cost));
     const u32 tile = owners(before_own_.tiles) + whole_tiles;
-    return block < blocks ? Cut{tile, block} : Cut{tile + 1, 0};
+    return block < max(blocks, 1) ? Cut{tile, block} : Cut{tile + 1, 0};
   }
 
   // There is one claim for each tile, counting every worker's last, so the counter ends at zero.

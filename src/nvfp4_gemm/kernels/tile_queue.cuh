@@ -1,9 +1,10 @@
 // Carries tiles from the scheduling warp, in the cluster's first CTA, to every warp that works on them.
 //
 //   barrier       arrivals                          waited on by
-//   announced[s]  the scheduler, and Tile's bytes   every reading warp of that CTA
-//   described[s]  the scheduler, and the bytes      the warps that store results
-//   finished[s]   every reading warp of all CTAs    the scheduler
+//   announced[s]  the scheduler, and Tile's bytes   every reader in that CTA
+//   described[s]  the scheduler, and the bytes      the readers that store results
+//   finished[s]   every reader in that CTA          the one of them that returns slots
+//   returned[s]   that one, from each CTA           the scheduler
 //
 // The destination travels apart from the tile, so that loading its factor does not delay the first copy.
 #pragma once
@@ -18,20 +19,20 @@ struct TileQueue {
 
   alignas(16) Tile tiles[kSlots];
   alignas(16) Destination destinations[kSlots];
-  u64 announced[kSlots], described[kSlots], finished[kSlots];
+  u64 announced[kSlots], described[kSlots], finished[kSlots], returned[kSlots];
 
   static __device__ __forceinline__ u32 slot(u32 turn) { return turn % kSlots; }
   static __device__ __forceinline__ u32 parity(u32 turn) { return turn / kSlots % 2; }
 
-  __device__ __forceinline__ void init(u32 reading_warps_per_cta) {
-    if (lane_index() >= kSlots) return;
-    barrier_init(shared_address(&announced[lane_index()]), 1);
-    barrier_init(shared_address(&described[lane_index()]), 1);
-    barrier_init(shared_address(&finished[lane_index()]), kCtas * reading_warps_per_cta);
+  __device__ __forceinline__ void init_slot(u32 slot, u32 readers_per_cta) {
+    barrier_init(shared_address(&announced[slot]), 1);
+    barrier_init(shared_address(&described[slot]), 1);
+    barrier_init(shared_address(&finished[slot]), readers_per_cta);
+    barrier_init(shared_address(&returned[slot]), kCtas);
   }
 
   __device__ __forceinline__ void announce(u32 turn, const Tile& tile) {
-    barrier_wait_cluster(shared_address(&finished[slot(turn)]), parity(turn) ^ 1);
+    barrier_wait_cluster(shared_address(&returned[slot(turn)]), parity(turn) ^ 1);
     send(tile, tiles[slot(turn)], announced[slot(turn)]);
   }
 
@@ -49,10 +50,13 @@ struct TileQueue {
     return destinations[slot(turn)];
   }
 
-  // The calling warp will not read this turn's tile or destination again.
-  __device__ __forceinline__ void finish(u32 turn) {
-    __syncwarp();
-    if (lane_index() == 0) remote_barrier_arrive(in_cta(shared_address(&finished[slot(turn)]), 0));
+  // One thread says that its reader will not look at this turn's tile or destination again.
+  __device__ __forceinline__ void finish(u32 turn) { barrier_arrive(shared_address(&finished[slot(turn)])); }
+
+  // A release to the cluster waits for the thread's global stores, so it is left to one that has none.
+  __device__ __forceinline__ void return_slot(u32 turn) {
+    barrier_wait(shared_address(&finished[slot(turn)]), parity(turn));
+    remote_barrier_release(in_cta(shared_address(&returned[slot(turn)]), 0));
   }
 
  private:

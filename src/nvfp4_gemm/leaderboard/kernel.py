@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from nvfp4_gemm.execution import Arrays, DeviceLike, run_once
+from nvfp4_gemm.first_use import prove_on_first_use
 from nvfp4_gemm.plan import check_overlap
 from nvfp4_gemm.planning.gemm import PlannedGemm, plan_gemm
 from nvfp4_gemm.planning.problem import SCALE_K, SLAB_K, Form, Group, Problem, Quantized
@@ -53,7 +54,9 @@ def custom_kernel(
         _check_host_scales(matrices, scales)
     check_overlap(planned, arrays)
     with found.activated():
-        run_once(planned.recipe, arrays, found, found.stream(stream, arrays.has_torch))
+        resolved = found.stream(stream, arrays.has_torch)
+        prove_on_first_use(planned, found, resolved)
+        run_once(planned.recipe, arrays, found, resolved)
     return [abc[2] for abc in matrices]
 
 
@@ -117,7 +120,7 @@ def _plan(
                 f"sizes[{index}] has K={k}; K must be a multiple of 16. Pad it before quantizing."
             )
         a, b, c, a_scales, b_scales = members = views[len(_NAMES) * index : len(_NAMES) * (index + 1)]
-        shapes = [(m, k // 2, batch), (n, k // 2, batch), (m, n, batch)]
+        shapes: list[tuple[int, ...]] = [(m, k // 2, batch), (n, k // 2, batch), (m, n, batch)]
         shapes += [_scale_shape(a_scales, m, k, batch), _scale_shape(b_scales, n, k, batch)]
         for name, view, shape in zip(_names(index), members, shapes, strict=True):
             if view.shape != shape:

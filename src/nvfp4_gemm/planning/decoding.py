@@ -21,7 +21,7 @@ class ActivationDecoder:
 
     def __init__(self, stager: Stager) -> None:
         self.units = 0
-        self.problem_fields: Fields = {}  # those of the last group added, which in a stacked form is the only one
+        self.problem_fields: Fields = {}  # of the last group added: in a stacked form, the only one
         self._stager = stager
         self._rows = 0
 

@@ -15,6 +15,7 @@ from nvfp4_gemm.runtime.device import DeviceFacts
 
 class PlannedGemm(NamedTuple):
     kernel: str
+    builds: frozenset[tuple[str, bool]]  # the activation type and whether the weights are prepared
     recipe: Recipe
     regions: tuple[Region, ...]
     new_outputs: tuple[View, ...]  # for the caller to allocate, in the slots from `Problem.free_slot` on
@@ -22,7 +23,7 @@ class PlannedGemm(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def plan_gemm(problem: Problem, facts: DeviceFacts) -> PlannedGemm:
-    """Validate a problem and plan its launches. Nothing here depends on an address or on an array's contents."""
+    """Validate a problem and plan its launches. No address and no array's contents play a part."""
     problem = completed(problem)
     assert problem.out_type is not None
     kernel = choose_kernel(problem, facts)
@@ -43,4 +44,5 @@ def plan_gemm(problem: Problem, facts: DeviceFacts) -> PlannedGemm:
     builder = RecipeBuilder()
     if groups:
         KERNELS[kernel].plan(problem._replace(groups=tuple(groups)), facts, builder)
-    return PlannedGemm(kernel, builder.finish(), regions, tuple(new_outputs))
+    builds = frozenset((group.activation_type, group.b.layout == "fragments") for group in groups)
+    return PlannedGemm(kernel, builds, builder.finish(), regions, tuple(new_outputs))

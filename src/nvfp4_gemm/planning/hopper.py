@@ -20,7 +20,7 @@ THREADS = 384
 TOKEN_STEP = 16
 NARROWEST = 32
 WIDEST = 256
-BOX_TOKENS = (32, 8)
+BOX_TOKENS = 16
 
 # Polls about a microsecond apart. The sums are normally there at the first.
 PATIENCE = 2000
@@ -53,7 +53,7 @@ def _plan_launch(problem: Problem, is_prepared: bool, facts: DeviceFacts, builde
             if isinstance(group.a, Quantized):
                 record |= decoder.add(f"a{group.label}", group.a)
             else:
-                record["activation_map"] = _add_activation_maps(
+                record["activation_map"] = _add_activation_map(
                     table, stager.for_tma(f"a{group.label}", group.a)
                 )
         records.append(record)
@@ -62,7 +62,7 @@ def _plan_launch(problem: Problem, is_prepared: bool, facts: DeviceFacts, builde
     kernels = []
     if decoder.units:
         decoded = decoder.reserve_output()
-        shared_map = {"activation_map": _add_activation_maps(table, decoded)}
+        shared_map = {"activation_map": _add_activation_map(table, decoded)}
         records = [record | shared_map for record in records]
         fields |= decoder.problem_fields | {"decoded": decoded.address}
         kernels.append((DECODE_ACTIVATIONS, decoder.launch_shape(starts_early=True)))
@@ -95,11 +95,9 @@ def _weight_fields(group: Group, stager: Stager, table: Packed, shared_fields: F
     }
 
 
-def _add_activation_maps(table: Packed, activations: View) -> int:
-    """A box's height is fixed in its map, so a tile's tokens are made up of tall boxes and short ones."""
-    return min(
-        table.append_map(activations.slot, swizzled_rows_map(activations, rows)) for rows in BOX_TOKENS
-    )
+def _add_activation_map(table: Packed, activations: View) -> int:
+    """A box's height is fixed in its map, so a tile's tokens come as several boxes."""
+    return table.append_map(activations.slot, swizzled_rows_map(activations, BOX_TOKENS))
 
 
 def _most_tiles(problem: Problem) -> int:

@@ -31,7 +31,7 @@ def regions_of(problem: Problem) -> tuple[Region, ...]:
         if isinstance(view, View) and view.size:
             is_output = name.startswith("out")
             if is_output:
-                _refuse_self_overlap(name, view)
+                refuse_self_overlap(name, view)
             regions.append(Region(view.slot, *view.byte_range, is_output, name, view))
     return tuple(regions)
 
@@ -65,7 +65,7 @@ def _named_views(problem: Problem) -> Iterator[tuple[str, object]]:
                 yield f"{name}{group.label}", value
 
 
-def _refuse_self_overlap(name: str, view: View) -> None:
+def refuse_self_overlap(name: str, view: View) -> None:
     covered = view.item_bytes
     for stride, size in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
         if size > 1 and stride < covered:

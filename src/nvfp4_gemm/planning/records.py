@@ -39,11 +39,15 @@ PROBLEM = CStruct(
     "Problem",
     64,
     {
-        **dict.fromkeys(("table", "sizes", "counters", "partial_sums", "decoded"), "P"),
-        **{f"expert_strides.{name}": "q" for name in _EXPERT_STRIDES},
-        **dict.fromkeys(("map_count", "group_count", "form", "out_type"), "I"),
-        **dict.fromkeys(("partial_sum_width", "cached_activation_kib", "patience"), "I"),
+        **dict.fromkeys(("table", "sizes"), "P"),
         "size_stride": "q",
+        **dict.fromkeys(("counters", "decoded"), "P"),
+        **dict.fromkeys(
+            ("map_count", "group_count", "form", "cached_activation_kib", "out_type", "patience"), "I"
+        ),
+        **{f"expert_strides.{name}": "q" for name in _EXPERT_STRIDES},
+        "partial_sums": "P",
+        "partial_sum_width": "I",
     },
 )
 

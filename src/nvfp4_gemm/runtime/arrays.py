@@ -25,6 +25,7 @@ class Array:
 
     `place` is None for host memory, an ordinal for a GPU, or the `Device` whose own memory it is.
     `await_producer` orders a stream after the work that fills the array, where its library asks for that.
+    `refresh` checks or converts a host array's contents, before each copy to a device.
     """
 
     __slots__ = (
@@ -36,6 +37,7 @@ class Array:
         "item_bytes",
         "owner",
         "place",
+        "refresh",
         "shape",
         "strides",
     )
@@ -59,6 +61,7 @@ class Array:
         self.owner = owner
         self.is_torch = False
         self.is_writable = True
+        self.refresh: Callable[[], object] | None = None
         self.await_producer: Callable[[Device, Stream], object] | None = None
 
     def on_host(self) -> NDArray[Any]:
@@ -72,6 +75,21 @@ class Array:
         memory = (ctypes.c_uint8 * (high - low)).from_address(self.address + low)
         memory.owner = self.owner  # type: ignore[attr-defined]
         return np.ndarray(self.shape, dtype, memoryview(memory), -low, self.strides)
+
+
+def converted(array: Array, dtype: str) -> Array:
+    """Return a host array's copy in another type, which follows the original through `refresh`."""
+    original = array.on_host().view(numpy_dtype(array.dtype))
+    values = np.empty(array.shape, dtype)
+
+    def refresh() -> None:
+        with np.errstate(over="ignore"):
+            np.copyto(values, original, casting="unsafe")
+
+    refresh()
+    copy = _from_numpy(values, "")
+    copy.refresh = refresh
+    return copy
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:

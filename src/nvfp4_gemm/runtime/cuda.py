@@ -17,10 +17,11 @@ from nvfp4_gemm.compiler import load_binary
 from nvfp4_gemm.compiler.variants import ARCHITECTURES, TABLE_BYTES, Variant
 from nvfp4_gemm.compiler.variants.copying import WRITE_BYTES
 from nvfp4_gemm.runtime.device import Buffer, Device, DeviceFacts, Kernel, LaunchShape, Stream, TensorMapSpec
-from nvfp4_gemm.runtime.driver import NoGpuError, checked, gpu_count, why_no_gpu
+from nvfp4_gemm.runtime.driver import NoGpuError, checked, driver_name, gpu_count, why_no_gpu
 from nvfp4_gemm.runtime.streams import resolve_stream
 from nvfp4_gemm.runtime.tensor_maps import encode_tensor_map
 
+_TESTED_ARCHITECTURES = ("sm_90a",)
 _ALREADY_ACTIVE = nullcontext()
 _Attribute = driver.CUdevice_attribute
 _ParameterPointers = ctypes.c_char_p * 1
@@ -59,6 +60,8 @@ class CudaDevice(Device):
             shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             l2_bytes=attribute("L2_CACHE_SIZE"),
         )
+        if self.facts.architecture not in _TESTED_ARCHITECTURES:
+            self.untested = f"{name} with {driver_name()}"
         # The primary context is the one that CuPy, torch and JAX use.
         self._context = checked(driver.cuDevicePrimaryCtxRetain(handle), f"create a context on GPU {gpu}")
         self._kernels: dict[Variant, Kernel] = {}

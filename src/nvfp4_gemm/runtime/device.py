@@ -67,6 +67,9 @@ class Device(ABC):
 
     facts: DeviceFacts
     gpu: int | None = None  # the CUDA ordinal, if other libraries' arrays can live here
+    untested: str | None = (
+        None  # names the GPU and its driver, if no kernel has run on its family in our tests
+    )
 
     @abstractmethod
     def allocate(self, nbytes: int, stream: Stream) -> Buffer:

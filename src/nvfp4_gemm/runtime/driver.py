@@ -1,6 +1,8 @@
 """The CUDA driver API, and the one place where its status codes become exceptions."""
 
+import contextlib
 import functools
+from pathlib import Path
 from typing import Any
 
 from cuda.bindings import driver
@@ -58,3 +60,11 @@ def driver_version() -> tuple[int, int]:
     """Return the newest CUDA version that the driver supports."""
     version = checked(driver.cuDriverGetVersion(), "read the driver's version")
     return version // 1000, version % 1000 // 10
+
+
+def driver_name() -> str:
+    """Name the driver. Its own release is not in the driver API, and only Linux has a file for it."""
+    name = "the CUDA {}.{} driver".format(*driver_version())
+    with contextlib.suppress(OSError):
+        name += f" {Path('/sys/module/nvidia/version').read_text().strip()}"
+    return name

@@ -27,6 +27,9 @@ class Variant:
     shared_bytes: int = 0  # dynamic shared memory of every launch
     runs_beside_gemm: bool = False  # it is still on the SMs when a GEMM kernel starts
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # every call looks its kernels up
+
     def constant(self, name: str) -> int:
         """Return a macro's value, so that the host and the kernel share one definition of it."""
         return dict(self.defines)[name]

@@ -52,32 +52,37 @@ __device__ __forceinline__ void compute_tiles(const Problem& problem, Storage& s
       Sums::write<0, Sums::kCount>(zeros);
     } else {
       if (first_slab > 0) SumHandOver::take(problem, tokens, thread);
-      multiplier.multiply(tokens, first_slab, end_slab, tile.k);
+      multiplier.multiply(tokens, first_slab, end_slab, uniform(tile.k));
     }
 
     const Destination& destination = storage.queue.await_destination(turn);
-    if (end_slab < tile.slabs())
-      SumHandOver::give(problem, tokens, thread);
+    const bool gives_sums = end_slab < uniform(tile.slabs());
+    if (gives_sums)
+      SumHandOver::store(problem, tokens, thread);
     else
       store_tile(Decoder::kShrink, tile, destination, problem.out_type, storage, thread);
-    storage.queue.finish(turn);
+    __syncwarp();
+    if (lane_index() == 0) {
+      if (gives_sums) barrier_arrive(shared_address(&storage.sums_stored));
+      storage.queue.finish(turn);
+    }
   }
 }
 
-__device__ __forceinline__ void init_barriers(Storage& storage) {
-  const u32 lane = lane_index();
-  storage.queue.init(kMathWarps + 2);
-  if (lane < kWeightStages) {
-    barrier_init(shared_address(&storage.weights_loaded[lane]), 1);
-    barrier_init(shared_address(&storage.weights_read[lane]), kMathWarps);
+// One thread takes tens of cycles for each barrier, so the math warps share them.
+__device__ __forceinline__ void init_barriers(Storage& storage, u32 math_warp) {
+  static_assert(kActivationSlots == kMathWarps && kWeightStages + decltype(Storage::queue)::kSlots == kMathWarps);
+  barrier_init(shared_address(&storage.activations_loaded[math_warp]), 1);
+  barrier_init(shared_address(&storage.activations_read[math_warp]), kCtas * kMathWarps);
+  if (math_warp < kWeightStages) {
+    barrier_init(shared_address(&storage.weights_loaded[math_warp]), 1);
+    barrier_init(shared_address(&storage.weights_read[math_warp]), kMathWarps);
+    if (math_warp == 0) barrier_init(shared_address(&storage.tile_wanted), 1);
+    if (math_warp == 1) barrier_init(shared_address(&storage.sums_stored), kMathWarps);
+  } else {
+    storage.queue.init_slot(math_warp - kWeightStages, kMathWarps + 3);
   }
-  if (lane < kActivationSlots) {
-    barrier_init(shared_address(&storage.activations_loaded[lane]), 1);
-    barrier_init(shared_address(&storage.activations_read[lane]), kCtas * kMathWarps);
-  }
-  if (lane == 0) barrier_init(shared_address(&storage.tile_wanted), 1);
   fence_barrier_init();
-  __syncwarp();
 }
 
 extern "C" __global__ void __maxnreg__(kLaunchRegisters)
@@ -89,28 +94,30 @@ extern "C" __global__ void __maxnreg__(kLaunchRegisters)
   const u32 warp = warp_index();
   if (shared_address(shared) % 1024) __trap();
 
-  if (warp == 1) init_barriers(storage);
+  if (warp >= 4 && elect_one()) init_barriers(storage, warp - 4);
+  __syncwarp();
   cluster_arrive_relaxed();
-  // The activation decoder lets this kernel start only once all earlier work has ended. Its own output
-  // is then the one thing still to wait for, and the warp that loads it does so.
-  const bool follows_anything = !problem.decoded;
-  const bool schedules_from_memory = problem.table || problem.sizes;
-  if (follows_anything && schedules_from_memory) wait_for_previous_kernel();
+  if (!problem.decoded && (problem.table || problem.sizes)) wait_for_previous_kernel();  // see await_start
   let_next_kernel_start();
-  Scheduler<HopperPolicy> scheduler(problem, storage.schedule, blockIdx.x / kCtas, gridDim.x / kCtas);
-  if (follows_anything) wait_for_previous_kernel();
-  cluster_wait();
+  const bool schedules = warp == 0 && cluster_rank() == 0;
+  if (schedules && lane_index() < problem.group_count) prefetch_line(&problem.record(lane_index()).weights);
+  Scheduler<HopperPolicy> scheduler(problem, storage.schedule, blockIdx.x / kCtas, gridDim.x / kCtas, schedules);
 
   if (warp < 4) {
     shrink_registers<kProducerRegisters>();
-    if (warp == 0 && cluster_rank() == 0)
+    if (schedules) {
       schedule_tiles(problem, storage, scheduler);
-    else if (warp == 1)
-      load_weights(problem, storage);
-    else if (warp == 2)
-      load_activations(problem, storage);
+    } else {
+      await_start(problem);
+      if (elect_one()) {
+        if (warp == 1) load_weights(problem, storage);
+        if (warp == 2) load_activations(problem, storage);
+        if (warp == 3) release_tiles(problem, storage);
+      }
+    }
   } else {
     grow_registers<kMathRegisters>();
+    await_start(problem);
     compute_tiles(problem, storage);
   }
 

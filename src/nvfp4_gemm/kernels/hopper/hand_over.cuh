@@ -1,6 +1,6 @@
 // Passes the float32 sums of a tile that the scheduler cut, from one worker to the next.
 //
-// Counter w + 1 guards what worker w gives (counter 0 is the scheduler's). Each giving warp adds one,
+// Counter w + 1 guards what worker w gives (counter 0 is the scheduler's). Each giving CTA adds one,
 // and so does the taker, which wraps it back to zero. A taker that runs out of patience computes the
 // whole tile itself, to the same bits, so no CTA depends on another being resident.
 #pragma once
@@ -10,19 +10,17 @@
 
 template <u32 kCtas, u32 kThreadsPerCta>
 struct HandOver {
-  static constexpr u32 kGivingWarps = kCtas * kThreadsPerCta / 32;
-
   // Called by one warp of the taking worker. If true, the sums may be read once it has told the others.
   static __device__ __forceinline__ bool await(const Problem& problem, u32 worker) {
     u32 is_ready = false;
     if (lane_index() == 0) {
       u32* counter = global_pointer<u32>(problem.counters) + worker;
       for (u32 poll = 0; poll < problem.patience; ++poll) {
-        is_ready = load_acquire(counter) == kGivingWarps;
+        is_ready = load_acquire(counter) == kCtas;
         if (is_ready) break;
         __nanosleep(100);
       }
-      atomicInc(counter, kGivingWarps);
+      atomicInc(counter, kCtas);
     }
     is_ready = uniform(is_ready);
     __syncwarp();
@@ -30,16 +28,20 @@ struct HandOver {
     return is_ready;
   }
 
-  static __device__ __forceinline__ void give(const Problem& problem, u32 tokens, u32 thread) {
+  static __device__ __forceinline__ void store(const Problem& problem, u32 tokens, u32 thread) {
     float4* slot = slot_of(problem, blockIdx.x, thread);
     float sums[Sums::kCount];
     Sums::read<0, Sums::kCount>(sums);
 #pragma unroll
-    for (u32 i = 0; i < Sums::kCount / 4; ++i)
-      if (i * 8 < tokens)
-        __stcg(slot + i * kThreadsPerCta, float4{sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]});
-    __syncwarp();
-    if (lane_index() == 0) count_release(global_pointer<u32>(problem.counters) + blockIdx.x / kCtas + 1, kGivingWarps);
+    for (u32 i = 0; i < Sums::kCount / 4; ++i) {
+      if (i % (kWidthStep / 8) == 0 && i * 8 >= tokens) break;
+      __stcg(slot + i * kThreadsPerCta, float4{sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]});
+    }
+  }
+
+  // Called by one thread of the giving CTA, after a barrier with all that stored sums.
+  static __device__ __forceinline__ void announce(const Problem& problem) {
+    count_release(global_pointer<u32>(problem.counters) + blockIdx.x / kCtas + 1, kCtas);
   }
 
   static __device__ __forceinline__ void take(const Problem& problem, u32 tokens, u32 thread) {

@@ -10,87 +10,125 @@ class Multiplier {
     read_barriers_ = in_cta(shared_address(storage.activations_read), lane_index() % kCtas);
   }
 
-  // Adds the slabs from `first_slab` up to `end_slab`, at least one. From slab 0 it overwrites the sums.
-  __device__ __forceinline__ void multiply(u32 tokens, u32 first_slab, u32 end_slab, u32 k) {
-    weights_.start_tile(end_slab, k);
-    weights_.load_even(first_slab);
-    uint4 even[4];
+  // Adds the slabs from `slab` up to `end_slab`, at least one. From slab 0 it overwrites the sums.
+  __device__ __forceinline__ void multiply(u32 tokens, u32 slab, u32 end_slab, u32 k) {
+    const u32 width = instruction_width(tokens);
+    const u32 whole_end = min(end_slab, k / kBlockK * kBlockSlabs);
+    ring_.set_width(width);
+    if (slab < whole_end) multiply_blocks(width, slab, whole_end), weights_.release();
+    if (whole_end < end_slab) multiply_last_block(width, whole_end, k);
+  }
+
+ private:
+  using Fragments = uint4[4];
+
+  __device__ __forceinline__ void multiply_blocks(u32 width, u32 slab, u32 end_slab) {
+    Fragments even;
+    weights_.acquire();
+    weights_.load(0);
     weights_.decode(even);
-    switch (uniform(instruction_width(tokens) / 8)) {
-#define MULTIPLY_AT(WIDTH)                            \
-  case WIDTH / 8:                                     \
-    static_assert(instruction_width(WIDTH) == WIDTH); \
-    multiply_at<WIDTH>(even, first_slab, end_slab);   \
-    break;
-      FOR_EACH_WGMMA_WIDTH(MULTIPLY_AT)
-      default:
-        __builtin_unreachable();
+    weights_.load(1);
+    await_activations();
+#define MULTIPLY_BLOCKS_AT(WIDTH) \
+  case WIDTH / kWidthStep:        \
+    return multiply_blocks_at<WIDTH>(even, slab, end_slab);
+    switch (width / kWidthStep) { FOR_EACH_WGMMA_WIDTH(MULTIPLY_BLOCKS_AT) }
+    __builtin_unreachable();
+  }
+
+  // One slab is decoded while the tensor cores read the one before. A turn ends with nothing in flight,
+  // or ptxas would give each width its own registers. The other warpgroup fills that gap.
+  // Every instruction counts in a narrow tile, so its turn is a whole block. A wide one's is half, to compile faster,
+  // and so is one of raw weights, which need more registers.
+  template <u32 kWidth>
+  __device__ __forceinline__ void multiply_blocks_at(Fragments& even, u32 slab, u32 end_slab) {
+    constexpr u32 kStageSlabs = ActivationRing::stage_slabs(kWidth), kStageBytes = ActivationRing::stage_bytes(kWidth);
+    constexpr u32 kStages = ActivationRing::stages(kWidth);
+    constexpr u32 kTurnSlabs = PREPARED && kStageSlabs > 1 ? kBlockSlabs : kBlockSlabs / 2;
+    Fragments odd;
+#pragma unroll 1
+    do {
+      const u32 next_place = kTurnSlabs == kBlockSlabs ? 0 : (slab + kTurnSlabs) % kBlockSlabs;
+      u32 held = ring_.slot;  // the oldest stage not yet released
+      issue<kWidth>(even, descriptor(kStageBytes, 0), slab > 0);
+#pragma unroll
+      for (u32 place = 1; place < kTurnSlabs; ++place) {
+        Fragments& fragments = place % 2 ? odd : even;
+        weights_.decode(fragments);
+        if (place + 1 < kTurnSlabs) weights_.load(place + 1);
+        const bool starts_stage = place % kStageSlabs == 0;
+        if (starts_stage) ring_.advance(kStages), await_activations();
+        issue<kWidth>(fragments, descriptor(kStageBytes, place % kStageSlabs * ring_.slab_bytes(kWidth)), true);
+        if (place + 1 == kTurnSlabs) break;
+        wgmma_wait<1>();
+        if (starts_stage) release_activations(held), held = ring_.slot;
+      }
+
+      // After the last turn this decodes the same stages again, for nothing: an exit here upsets ptxas.
+      slab += kTurnSlabs;
+      if (slab < end_slab && next_place == 0) weights_.release(), weights_.acquire();
+      weights_.load(next_place);
+      const u32 last = ring_.slot;
+      if (slab < end_slab) ring_.advance(kStages);
+      wgmma_wait<1>();
+      if (kStageSlabs == 1) release_activations(held);
+      weights_.decode(even);
+      weights_.load(next_place + 1);
+      await_activations();  // its branch also keeps ptxas from moving the next wait above the decoding
+      wgmma_wait<0>();
+      release_activations(last);
+    } while (slab < end_slab);
+    ring_.advance(kStages);
+  }
+
+  // What is left of K after whole blocks, a slab at a time and with no overlap.
+  __device__ __forceinline__ void multiply_last_block(u32 width, u32 first_slab, u32 k) {
+    const u32 stage_slabs = ring_.stage_slabs(width), stage_bytes = ring_.stage_bytes(width);
+    const u32 stages = uniform(ring_.stages(width));
+    weights_.acquire();
+#pragma unroll 1
+    for (u32 place = 0, k_left = k % kBlockK; k_left; ++place) {
+      const u32 real_k = min(k_left, kSlabK), place_in_stage = place & (stage_slabs - 1);
+      k_left -= real_k;
+      Fragments fragments;
+      weights_.load(place, real_k);
+      weights_.decode(fragments);
+      await_activations();
+      multiply_slab(width, fragments, descriptor(stage_bytes, place_in_stage * ring_.slab_bytes(width)),
+                    first_slab + place > 0);
+      if (place_in_stage + 1 == stage_slabs || k_left == 0) release_activations(ring_.slot), ring_.advance(stages);
     }
     weights_.release();
   }
 
- private:
-  // Two slabs in each turn: one is decoded while the tensor cores read the other's registers. A turn ends
-  // with nothing in flight, or ptxas would give each width its own registers; the other warpgroup fills the gap.
-  template <u32 kWidth>
-  __device__ __forceinline__ void multiply_at(uint4 (&even)[4], u32 slab, u32 end_slab) {
-    constexpr bool kTwoSlabStages = ActivationRing::stage_slabs(kWidth) == 2;
-    constexpr u32 kSlabBytes = kWidth * kTokenBytes, kStageBytes = ActivationRing::stage_slabs(kWidth) * kSlabBytes;
-    u32 activations = place_activations(kStageBytes);
-    await_activations(true);
-#pragma unroll 1
-    while (slab + 2 <= end_slab) {
-      weights_.load_odd(slab + 1);
-      issue<kWidth>(even, activations, slab > 0);
-      uint4 odd[4];
-      weights_.decode(odd);
-      if (!kTwoSlabStages) ++ring_.turn, await_activations(true);
-      issue<kWidth>(odd, kTwoSlabStages ? activations + kSlabBytes / 16 : place_activations(kStageBytes), true);
-
-      slab += 2;
-      const bool has_more = slab < end_slab;
-      if (has_more) {
-        if (slab % kBlockSlabs == 0) weights_.release();
-        weights_.load_even(slab);
-        activations = place_activations(kStageBytes);
-      }
-      wgmma_wait<1>();
-      if (!kTwoSlabStages) release_activations(ring_.turn - 1);
-      weights_.decode(even);
-      ++ring_.turn;
-      await_activations(has_more);  // its branch also keeps ptxas from moving the next wait above the decoding
-      wgmma_wait<0>();
-      release_activations(ring_.turn - 1);
-    }
-    if (slab < end_slab) {
-      issue<kWidth>(even, activations, slab > 0);
-      wgmma_wait<0>();
-      release_activations(ring_.turn++);
-    }
+  static __device__ __forceinline__ void multiply_slab(u32 width, const Fragments& fragments, u32 activations, bool adds) {
+#define MULTIPLY_SLAB_AT(WIDTH)                 \
+  case WIDTH / kWidthStep:                      \
+    issue<WIDTH>(fragments, activations, adds); \
+    return wgmma_wait<0>();
+    switch (width / kWidthStep) { FOR_EACH_WGMMA_WIDTH(MULTIPLY_SLAB_AT) }
+    __builtin_unreachable();
   }
 
   template <u32 kWidth>
-  static __device__ __forceinline__ void issue(const uint4 (&steps)[4], u32 activations, bool adds) {
+  static __device__ __forceinline__ void issue(const Fragments& steps, u32 activations, bool adds) {
     wgmma_fence();
 #pragma unroll
-    for (u32 step = 0; step < 4; ++step)
-      wgmma<kWidth, Decoder::kIsBfloat16>(steps[step], activations + 2 * step, adds || step > 0);
+    for (u32 step = 0; step < 4; ++step) wgmma<kWidth>(steps[step], activations + 2 * step, adds || step > 0);
     wgmma_commit();
   }
 
-  __device__ __forceinline__ u32 place_activations(u32 stage_bytes) {
-    return descriptor_start(shared_address(storage_.activations) + ring_.place(stage_bytes));
+  __device__ __forceinline__ u32 descriptor(u32 stage_bytes, u32 offset) const {
+    return descriptor_start(shared_address(storage_.activations)) + ring_.slot * (stage_bytes / 16) + offset / 16;
   }
 
-  // With no stage coming, it waits again for the last, which this warp still holds.
-  __device__ __forceinline__ void await_activations(bool is_coming) const {
-    const u32 turn = ring_.turn - !is_coming;
-    barrier_wait(shared_address(&storage_.activations_loaded[ring_.slot(turn)]), ring_.parity(turn));
+  __device__ __forceinline__ void await_activations() const {
+    barrier_wait(shared_address(&storage_.activations_loaded[ring_.slot]), ring_.parity());
   }
 
   // Either CTA may refill the stage in both, so both hear of it.
-  __device__ __forceinline__ void release_activations(u32 turn) const {
-    if (lane_index() < kCtas) remote_barrier_arrive(read_barriers_ + 8 * ring_.slot(turn));
+  __device__ __forceinline__ void release_activations(u32 slot) const {
+    remote_barrier_arrive_if(lane_index() < kCtas, read_barriers_ + 8 * slot);
   }
 
   Storage& storage_;

@@ -1,6 +1,15 @@
-// The three warps that run ahead of the math: one schedules, one loads weights, one loads activations.
+// The four warps that serve the math warps. The scheduler works as a whole warp, and the others as one thread.
 #pragma once
 #include "hopper/storage.cuh"
+
+// Every warp calls this once, before it touches a barrier or an array.
+//
+// The activation decoder lets this kernel start only once all earlier work has ended. Its own output
+// is then the one thing still to wait for, and the warp that loads it does so.
+__device__ __forceinline__ void await_start(const Problem& problem) {
+  cluster_wait();
+  if (!problem.decoded) wait_for_previous_kernel();
+}
 
 __device__ __forceinline__ Tile describe_tile(const Problem& problem, const Assignment& assignment) {
   const Group& record = problem.record(assignment.group);
@@ -31,14 +40,18 @@ __device__ __forceinline__ Tile describe_tile(const Problem& problem, const Assi
 
 __device__ __forceinline__ void schedule_tiles(const Problem& problem, Storage& storage,
                                                Scheduler<HopperPolicy>& scheduler) {
-  u32 turn = 0;
-  for (Assignment assignment; scheduler.next(assignment); ++turn) {
-    if (assignment.first_block > 0 && !SumHandOver::await(problem, blockIdx.x / kCtas)) assignment.first_block = 0;
-    storage.queue.announce(turn, describe_tile(problem, assignment));
+  for (u32 turn = 0;; ++turn) {
+    Assignment assignment;
+    const bool has_tile = scheduler.next(assignment);
+    Tile tile{};
+    if (has_tile) tile = describe_tile(problem, assignment);
+    if (turn == 0) await_start(problem);
+    if (tile.first_slab > 0 && !SumHandOver::await(problem, blockIdx.x / kCtas)) tile.first_slab = 0;
+    storage.queue.announce(turn, tile);
+    if (!has_tile) return;
     storage.queue.describe(turn, load_destination(problem, assignment.group, assignment.first_token));
     barrier_wait(shared_address(&storage.tile_wanted), turn % 2);
   }
-  storage.queue.announce(turn, Tile{});
 }
 
 __device__ __forceinline__ void load_weights(const Problem& problem, Storage& storage) {
@@ -56,100 +69,96 @@ __device__ __forceinline__ void load_weights(const Problem& problem, Storage& st
     const u32 notice_slab = max(tile.end_slab, tile.first_slab + kNoticeSlabs) - kNoticeSlabs;
     const bool gives_notice = cluster_rank() == 0;
 
-    if (elect_one()) {
-      if (tile.first_slab == tile.end_slab) {
-        if (gives_notice) barrier_arrive(shared_address(&storage.tile_wanted));
-      } else if (!PREPARED && problem.table) {
-        acquire_tensor_map(map);
-      }
+    if (tile.first_slab == tile.end_slab) {
+      if (gives_notice) barrier_arrive(shared_address(&storage.tile_wanted));
+    } else if (!PREPARED && problem.table) {
+      acquire_tensor_map(map);
     }
+#pragma unroll 1
     for (u32 slab = tile.first_slab; slab < tile.end_slab; slab += kBlockSlabs, ++stage_turn) {
       const u32 stage = stage_turn % kWeightStages;
       const u32 buffer = shared_address(storage.weights[stage]);
       const u32 loaded = shared_address(&storage.weights_loaded[stage]);
       const u32 slabs = min(kBlockSlabs, tile.end_slab - slab);
       barrier_wait(shared_address(&storage.weights_read[stage]), (stage_turn / kWeightStages + 1) % 2);
-      if (elect_one()) {
-        if (first_row >= tile.rows) {
-          barrier_arrive(loaded);  // this CTA's sums will be dropped, but it keeps step with its peer
-        } else if (PREPARED) {
-          barrier_arrive_expecting(loaded, slabs * kPieceBytes);
-          load_bytes(buffer, tile.weights + (first_atom + slab) * kPieceBytes, slabs * kPieceBytes, loaded, policy);
-        } else {
-          barrier_arrive_expecting(loaded, kRawScalesOffset + slabs * kAtomBytes);
-          load_box(buffer, map, slab * (kSlabK / 2), first_row, tile.expert, loaded, policy);
-          load_bytes(buffer + kRawScalesOffset, tile.weights + (first_atom + slab) * kAtomBytes, slabs * kAtomBytes,
-                     loaded, policy);
+      // A full ring's worth of requests would hold up the first activations, and with them the first MMA.
+      if (stage_turn == 1 && tile.tokens > HopperPolicy::kNarrowest) barrier_wait(shared_address(storage.weights_loaded), 0);
+      if (first_row >= tile.rows) {
+        barrier_arrive(loaded);  // this CTA's sums will be dropped, but it keeps step with its peer
+      } else if (PREPARED) {
+        barrier_arrive_expecting(loaded, slabs * kPieceBytes);
+        load_bytes(buffer, tile.weights + (first_atom + slab) * kPieceBytes, slabs * kPieceBytes, loaded, policy);
+      } else {
+        barrier_arrive_expecting(loaded, kRawScalesOffset + slabs * kAtomBytes);
+        load_box(buffer, map, slab * (kSlabK / 2), first_row, tile.expert, loaded, policy);
+        load_bytes(buffer + kRawScalesOffset, tile.weights + (first_atom + slab) * kAtomBytes, slabs * kAtomBytes,
+                   loaded, policy);
+      }
+      if (gives_notice && slab / kBlockSlabs == notice_slab / kBlockSlabs)
+        barrier_arrive(shared_address(&storage.tile_wanted));
+    }
+  }
+}
+
+// Both CTAs need the same tokens. They take turns to fetch a whole slab and multicast it.
+__device__ __forceinline__ void load_activations(const Problem& problem, Storage& storage) {
+  const u32 loaded_barriers = opaque(shared_address(storage.activations_loaded));
+  const u32 read_barriers = opaque(shared_address(storage.activations_read));
+  ActivationRing ring;
+  for (u32 turn = 0;; ++turn) {
+    const Tile tile = storage.queue.await_tile(turn);
+    const TensorMap* map = problem.maps() + tile.activation_map;
+    if (tile.first_slab < tile.end_slab) {
+      if (problem.table) acquire_tensor_map(map);
+      prefetch_tensor_map(map);
+    }
+    if (turn == 0) wait_for_previous_kernel();
+    if (tile.tokens == 0) return;
+    storage.queue.finish(turn);
+    if (tile.first_slab == tile.end_slab) continue;
+
+    const u32 width = instruction_width(tile.tokens);
+    // The old stages must all be free first. The last tile's stores hide that wait.
+    if (width != ring.width)
+      for (u32 slot = 0; slot < kActivationSlots; ++slot)
+        barrier_wait(read_barriers + 8 * slot, ~ring.parities >> slot & 1);
+    ring.set_width(width);
+
+    // This thread runs slowly beside the tensor cores, and must keep up with them: nothing is worked out twice.
+    const u32 stage_slabs = opaque(ring.stage_slabs(width)), slab_bytes = opaque(ring.slab_bytes(width));
+    const u32 stages = opaque(ring.stages(width)), stage_bytes = opaque(ring.stage_bytes(width));
+    const u32 k_step = opaque(tile.rows_per_slab ? 0 : kSlabK), first_stage = opaque(shared_address(storage.activations));
+    u32 own_slab = tile.first_slab + cluster_rank();
+#pragma unroll 1
+    for (u32 slab = tile.first_slab; slab < tile.end_slab; slab += stage_slabs, ring.advance(stages)) {
+      const u32 stage_end = min(slab + stage_slabs, tile.end_slab), loaded = loaded_barriers + 8 * ring.slot;
+      barrier_wait(read_barriers + 8 * ring.slot, ring.parity() ^ 1);
+      barrier_arrive_expecting(loaded, (stage_end - slab) * slab_bytes);
+#pragma unroll 1
+      for (; own_slab < stage_end; own_slab += kCtas) {
+        const u32 buffer = first_stage + ring.slot * stage_bytes + (own_slab - slab) * slab_bytes;
+        const u32 row = tile.activation_row + own_slab * tile.rows_per_slab;
+#pragma unroll
+        for (u32 token = 0; token < HopperPolicy::kWidest; token += kBoxTokens) {
+          multicast_box(buffer + token * kTokenBytes, map, own_slab * k_step, row + token, tile.activation_matrix, loaded,
+                        0b11);
+          if (token + kBoxTokens >= width) break;
         }
-        if (gives_notice && slab / kBlockSlabs == notice_slab / kBlockSlabs)
-          barrier_arrive(shared_address(&storage.tile_wanted));
       }
     }
   }
 }
 
-// Tracks which bytes of the activation ring the math warps of both CTAs have finished with.
-class RingSpace {
- public:
-  __device__ __forceinline__ u32 acquire(Storage& storage, ActivationRing& ring, u32 bytes) {
-    const u32 previous_end = ring.end;
-    const u32 offset = ring.place(bytes);
-    const u32 span = offset == previous_end ? bytes : bytes + kActivationRingBytes - previous_end;
-    for (; free_bytes_ < span || ring.turn - oldest_ == kActivationSlots; ++oldest_) {
-      free_bytes_ += __shfl_sync(kAllLanes, span_of_slot_, ring.slot(oldest_));
-      barrier_wait(shared_address(&storage.activations_read[ring.slot(oldest_)]), ring.parity(oldest_));
-    }
-    free_bytes_ -= span;
-    if (lane_index() == ring.slot(ring.turn)) span_of_slot_ = span;
-    return offset;
-  }
-
- private:
-  u32 free_bytes_ = kActivationRingBytes;
-  u32 oldest_ = 0;
-  u32 span_of_slot_ = 0;  // lane s holds slot s's
-};
-
-// Both CTAs need the same tokens. They take turns to fetch a whole slab and multicast it.
-__device__ __forceinline__ void load_activations(const Problem& problem, Storage& storage) {
-  ActivationRing ring;
-  RingSpace space;
+// Does the device-wide fences that the math warps would otherwise wait for.
+__device__ __forceinline__ void release_tiles(const Problem& problem, Storage& storage) {
   for (u32 turn = 0;; ++turn) {
-    const Tile tile = storage.queue.await_tile(turn);
-    const TensorMap* tall_map = problem.maps() + uniform(tile.activation_map);
-    const TensorMap* short_map = tall_map + 1;
-    if (tile.first_slab < tile.end_slab && elect_one()) {
-      if (problem.table) acquire_tensor_map(tall_map), acquire_tensor_map(short_map);
-      prefetch_tensor_map(tall_map), prefetch_tensor_map(short_map);
-    }
-    if (turn == 0) wait_for_previous_kernel();
+    const Tile& tile = storage.queue.await_tile(turn);
     if (tile.tokens == 0) return;
-    storage.queue.finish(turn);
-
-    const u32 width = uniform(instruction_width(tile.tokens));
-    const u32 end_slab = uniform(tile.end_slab), rows_per_slab = uniform(tile.rows_per_slab);
-    const u32 first_token = uniform(tile.activation_row), matrix = uniform(tile.activation_matrix);
-    const u32 stage_slabs = ring.stage_slabs(width), slab_bytes = width * kTokenBytes;
-    for (u32 slab = uniform(tile.first_slab); slab < end_slab; slab += stage_slabs, ++ring.turn) {
-      const u32 slabs = min(stage_slabs, end_slab - slab);
-      const u32 offset = space.acquire(storage, ring, stage_slabs * slab_bytes);
-      const u32 loaded = shared_address(&storage.activations_loaded[ring.slot(ring.turn)]);
-      const u32 own_slab = (slab ^ cluster_rank()) % 2;
-      if (elect_one()) {
-        barrier_arrive_expecting(loaded, slabs * slab_bytes);
-        if (own_slab < slabs) {
-          const u32 buffer = shared_address(storage.activations) + offset + own_slab * slab_bytes;
-          const u32 k = rows_per_slab ? 0 : (slab + own_slab) * kSlabK;
-          const u32 row = first_token + (slab + own_slab) * rows_per_slab;
-          u32 token = 0;
-#pragma unroll 1
-          for (; token + kTallBoxTokens <= width; token += kTallBoxTokens)
-            multicast_box(buffer + token * kTokenBytes, tall_map, k, row + token, matrix, loaded, 0b11);
-#pragma unroll 1
-          for (; token < width; token += kShortBoxTokens)
-            multicast_box(buffer + token * kTokenBytes, short_map, k, row + token, matrix, loaded, 0b11);
-        }
-      }
+    if (tile.end_slab < tile.slabs()) {
+      barrier_wait(shared_address(&storage.sums_stored), 0);  // a worker gives at most once
+      SumHandOver::announce(problem);
     }
+    storage.queue.finish(turn);
+    storage.queue.return_slot(turn);
   }
 }

@@ -12,24 +12,27 @@ constexpr u32 kWeightStages = 4;
 constexpr u32 kWeightStageBytes = kBlockSlabs * kPieceBytes;
 constexpr u32 kRawScalesOffset = kBlockSlabs * kPieceDataBytes;  // raw weights: all the data, then the atoms
 constexpr u32 kTokenBytes = 2 * kSlabK;
-constexpr u32 kActivationSlots = 16;
+constexpr u32 kActivationSlots = 8;
 constexpr u32 kActivationRingBytes = 135 * 1024;
-constexpr u32 kTallBoxTokens = 32, kShortBoxTokens = 8;
+constexpr u32 kBoxTokens = 16;
 constexpr u32 kStagedTokens = 64;
 
 // Costs count the time in which the tensor cores multiply one token by 128 rows and 256 k: 16 cycles.
 struct HopperPolicy {
   static constexpr u32 kThreads = kMathThreads + 128;
   static constexpr u32 kTileRows = kCtas * kCtaRows;
-  static constexpr u32 kTokenStep = 16, kNarrowest = 32, kWidest = 256;
+  static constexpr u32 kTokenStep = kWidthStep, kNarrowest = 32, kWidest = 256;
   static constexpr Sharing kBestSharing = kByCost;
   static constexpr u32 kHandOverCost = 200;
-  static constexpr u32 kDecodeCost = 6, kLeastBlockCost = 86, kStartCost = 70;
+  static constexpr u32 kStartCost = 80;
 
-  static __device__ __forceinline__ u32 block_cost(u32 width) { return max(width + kDecodeCost, kLeastBlockCost); }
+  // Measured. The tensor cores set the pace from about 128 tokens, the decoding below that, and memory at the end.
+  static __device__ __forceinline__ u32 block_cost(u32 width) {
+    return max(max(instruction_width(width) + 6, 50 + width * 3 / 4), 88);
+  }
   static __device__ __forceinline__ u32 tile_cost(u32 width) { return kStartCost + width / 4; }
   static __device__ __forceinline__ float width_for(float cost, u32 blocks) {
-    return __fdividef(cost - kStartCost - blocks * kDecodeCost, blocks + 0.25f);
+    return __fdividef(cost - kStartCost, blocks + 0.25f) - 6;
   }
 };
 
@@ -57,26 +60,36 @@ struct Storage {
   TileQueue<Tile, kCtas> queue;
   u64 weights_loaded[kWeightStages], weights_read[kWeightStages];
   u64 activations_loaded[kActivationSlots], activations_read[kActivationSlots];
-  u64 tile_wanted;
+  u64 tile_wanted, sums_stored;
   ScheduleStorage<HopperPolicy> schedule;
 };
 static_assert(kWeightStageBytes % 1024 == 0 && kActivationRingBytes % 1024 == 0, "the swizzle repeats at 1 KiB");
 static_assert(sizeof(Storage) <= SHARED_BYTES);
 
-// A stage of activations is as large as its tile needs, so narrow tiles have more of them in flight.
+// A stage of activations is as large as its tile's width needs, so the ring is cut up anew when that changes.
 // The loading warp and the math warps each keep one of these, and so agree on where a stage lies.
 struct ActivationRing {
-  u32 turn = 0;
-  u32 end = 0;
+  u32 width = 0;
+  u32 slot = 0;
+  u32 parities = 0;  // bit s is that of slot s's next use
 
-  static __device__ constexpr u32 stage_slabs(u32 width) { return width <= 128 ? 2 : 1; }
-  static __device__ __forceinline__ u32 slot(u32 turn) { return turn % kActivationSlots; }
-  static __device__ __forceinline__ u32 parity(u32 turn) { return turn / kActivationSlots % 2; }
+  static __device__ constexpr u32 stage_slabs(u32 width) { return PREPARED && width <= 64 ? 4 : width <= 128 ? 2 : 1; }
+  static __device__ constexpr u32 slab_bytes(u32 width) { return round_up(width, kBoxTokens) * kTokenBytes; }
+  static __device__ constexpr u32 stage_bytes(u32 width) { return stage_slabs(width) * slab_bytes(width); }
+  static __device__ constexpr u32 stages(u32 width) {
+    const u32 fitting = kActivationRingBytes / stage_bytes(width);
+    return fitting < kActivationSlots ? fitting : kActivationSlots;
+  }
 
-  // Returns the next stage's offset. A stage never wraps; the ring's last bytes are skipped instead.
-  __device__ __forceinline__ u32 place(u32 bytes) {
-    const u32 offset = end + bytes > kActivationRingBytes ? 0 : end;
-    end = offset + bytes;
-    return offset;
+  __device__ __forceinline__ void set_width(u32 new_width) {
+    if (new_width != width) slot = 0;
+    width = new_width;
+  }
+
+  __device__ __forceinline__ u32 parity() const { return parities >> slot & 1; }
+
+  __device__ __forceinline__ void advance(u32 stages) {
+    parities ^= 1 << slot;
+    slot = slot + 1 < stages ? slot + 1 : 0;
   }
 };

@@ -16,32 +16,32 @@ class WeightReader {
     scales_ = ring + (PREPARED ? kPieceDataBytes + thread / 4 * 8 : kRawScalesOffset + offset_in_atom(row));
   }
 
-  __device__ __forceinline__ void start_tile(u32 end_slab, u32 k) {
-    last_slab_ = end_slab - 1;
-    // Padding may hold NaN, which a zero activation would not cancel.
-    const u32 padded_scales = max(end_slab * kSlabK, k) / kScaleK - k / kScaleK;
-    last_scales_kept_ = ~0u >> 8 * padded_scales;
+  __device__ __forceinline__ void acquire() {
+    const u32 stage = turn_ % kWeightStages;
+    barrier_wait(shared_address(&storage_.weights_loaded[stage]), turn_ / kWeightStages % 2);
+    stage_offset_ = stage * kWeightStageBytes;
   }
 
-  __device__ __forceinline__ void load_even(u32 slab) {
-    const u32 stage = turn_ % kWeightStages, place = slab % kBlockSlabs;
-    if (place == 0) barrier_wait(shared_address(&storage_.weights_loaded[stage]), turn_ / kWeightStages % 2);
-    const u32 stage_offset = stage * kWeightStageBytes;
-    // Raw rows are in TMA's 128-byte swizzle, which an exclusive or undoes.
-    even_data_ = PREPARED ? data_ + (stage_offset + place * kPieceBytes) : (data_ ^ place * 32) + stage_offset;
-    even_scales_ = scales_ + (stage_offset + place * (PREPARED ? kPieceBytes : kAtomBytes));
-    load(slab, even_data_, even_scales_);
-  }
-
-  __device__ __forceinline__ void load_odd(u32 slab) {
-    load(slab, PREPARED ? even_data_ + kPieceBytes : even_data_ ^ 32, even_scales_ + (PREPARED ? kPieceBytes : kAtomBytes));
+  // `place` is the slab's within its stage. Scales past `real_k` may be NaN, which a zero activation would not cancel.
+  __device__ __forceinline__ void load(u32 place, u32 real_k = kSlabK) {
+    if (PREPARED) {
+      words_ = load_shared_quad(data_ + stage_offset_ + place * kPieceBytes);
+      scale_words_ = load_shared_pair(scales_ + stage_offset_ + place * kPieceBytes);
+    } else {
+      // The exclusive or undoes TMA's 128-byte swizzle.
+      const u32 first = (data_ + stage_offset_) ^ place * 32, second = first ^ 16;
+      words_ = {gather(first), gather(first + 8 * 128), gather(second), gather(second + 8 * 128)};
+      const u32 scales = scales_ + stage_offset_ + place * kAtomBytes;
+      const u32 kept = ~0u >> (kSlabK - real_k) / kScaleK * 8;
+      scale_words_ = {load_shared_word(scales) & kept, load_shared_word(scales + 8 * 16) & kept};
+    }
   }
 
   // Hands the stage back. Called after the last load from it.
   __device__ __forceinline__ void release() {
     fence_async_proxy();  // without it, TMA's next write can overtake the loads
     __syncwarp();
-    if (lane_index() == 0) barrier_arrive(shared_address(&storage_.weights_read[turn_ % kWeightStages]));
+    barrier_arrive_if(lane_index() == 0, shared_address(&storage_.weights_read[turn_ % kWeightStages]));
     ++turn_;
   }
 
@@ -50,36 +50,25 @@ class WeightReader {
     for (u32 half = 0; half < 2; ++half) {
       uint4 first, second;
       if (PREPARED) {
-        first = Decoder::fragment_values(half ? words_[0].z : words_[0].x);
-        second = Decoder::fragment_values(half ? words_[0].w : words_[0].y);
+        first = Decoder::fragment_values(half ? words_.z : words_.x);
+        second = Decoder::fragment_values(half ? words_.w : words_.y);
       } else {
-        const uint4 upper = Decoder::packed_values(gather(words_[2 * half]));
-        const uint4 lower = Decoder::packed_values(gather(words_[2 * half + 1]));
+        const uint4 upper = Decoder::packed_values(half ? words_.z : words_.x);
+        const uint4 lower = Decoder::packed_values(half ? words_.w : words_.y);
         first = {upper.x, lower.x, upper.y, lower.y};
         second = {upper.z, lower.z, upper.w, lower.w};
       }
-      const u32 upper_scales = Decoder::scales(scale_words_.x >> 16 * half);
-      const u32 lower_scales = Decoder::scales(scale_words_.y >> 16 * half);
+      const u32 upper_scales = Decoder::scales(half_of(scale_words_.x, half));
+      const u32 lower_scales = Decoder::scales(half_of(scale_words_.y, half));
       steps[2 * half] = scale(first, repeat_half<0>(upper_scales), repeat_half<0>(lower_scales));
       steps[2 * half + 1] = scale(second, repeat_half<1>(upper_scales), repeat_half<1>(lower_scales));
     }
   }
 
  private:
-  __device__ __forceinline__ void load(u32 slab, u32 data, u32 scales) {
-    if (PREPARED) {
-      words_[0] = load_shared_quad(data);
-      scale_words_ = load_shared_pair(scales);
-    } else {
-#pragma unroll
-      for (u32 i = 0; i < 4; ++i) words_[i] = load_shared_quad((data ^ i / 2 * 16) + i % 2 * 8 * 128);
-      const u32 kept = slab == last_slab_ ? last_scales_kept_ : ~0u;
-      scale_words_ = {load_shared_word(scales) & kept, load_shared_word(scales + 8 * 16) & kept};
-    }
-  }
-
   // Byte q of each of four words.
-  static __device__ __forceinline__ u32 gather(uint4 words) {
+  static __device__ __forceinline__ u32 gather(u32 address) {
+    const uint4 words = load_shared_quad(address);
     const u32 selector = 0x40 + lane_index() % 4 * 0x11;
     return __byte_perm(__byte_perm(words.x, words.y, selector), __byte_perm(words.z, words.w, selector), 0x5410);
   }
@@ -91,9 +80,8 @@ class WeightReader {
 
   Storage& storage_;
   u32 data_, scales_;  // this lane's, in the ring's first slab
-  u32 even_data_, even_scales_;
+  u32 stage_offset_;
   u32 turn_ = 0;
-  u32 last_slab_, last_scales_kept_;
-  uint4 words_[4];
+  uint4 words_;
   uint2 scale_words_;
 };

@@ -19,7 +19,25 @@ __device__ __forceinline__ void barrier_arrive_expecting(u32 barrier, u32 bytes)
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
-// The remote forms take an address from `in_cta`.
+// Predicated, where an `if` would cost a main loop more.
+__device__ __forceinline__ void barrier_arrive_if(bool arrives, u32 barrier) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p mbarrier.arrive.shared::cta.b64 _, [%1]; }" ::"r"(u32(arrives)),
+               "r"(barrier)
+               : "memory");
+}
+
+// The remote forms take an address from `in_cta`. Only the `release` one orders this thread's ordinary accesses.
+__device__ __forceinline__ void remote_barrier_arrive_if(bool arrives, u32 barrier) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%1]; }" ::"r"(u32(arrives)),
+      "r"(barrier)
+      : "memory");
+}
+
+__device__ __forceinline__ void remote_barrier_release(u32 barrier) {
+  asm volatile("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 __device__ __forceinline__ void remote_barrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }

@@ -38,6 +38,13 @@ __device__ __forceinline__ float widen_float16(u16 bits) {
 
 __device__ __forceinline__ float widen_bfloat16(u16 bits) { return __uint_as_float(u32(bits) << 16); }
 
+// ptxas folds this into the conversion that uses it, which it does not do with a shift.
+__device__ __forceinline__ u16 half_of(u32 pair, bool is_high) {
+  u16 low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));
+  return is_high ? high : low;
+}
+
 // Both halves set to one half of `pair`. ptxas folds this into the multiply that uses it.
 template <u32 kHalf>
 __device__ __forceinline__ u32 repeat_half(u32 pair) {

@@ -78,6 +78,15 @@ __device__ __forceinline__ u64 opaque(u64 address) {
   return address;
 }
 
+// Stops it from computing a value again wherever it is used.
+__device__ __forceinline__ u32 opaque(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// Takes a generic address, so it may point into the parameters.
+__device__ __forceinline__ void prefetch_line(const void* address) { asm volatile("prefetch.L1 [%0];" ::"l"(address)); }
+
 // Lets ptxas use global instructions on an address that came out of a table.
 // `__cvta_global_to_generic` would say the same, but NVRTC 13.0 can loop forever on it.
 template <class T>
