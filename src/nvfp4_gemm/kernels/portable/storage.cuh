@@ -33,7 +33,7 @@ struct PortablePolicy {
 // Addresses are those of the tile's first row or token, at k = 0. Strides count bytes.
 struct Tile {
   u32 tokens;  // zero ends the kernel
-  u32 rows, k;
+  u32 rows, k;  // `rows` counts those of this tile
   u32 group, first_token, first_row;
   u64 weights, weight_scales, activations;
   i64 row_stride;  // of raw weights
