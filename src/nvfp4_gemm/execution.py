@@ -1,5 +1,6 @@
 """Runs recipes: gathers a call's arrays, finds their device, and binds symbolic addresses to real ones."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import cupy
@@ -7,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nvfp4_gemm.planning.recipe import Recipe
-from nvfp4_gemm.planning.views import ALIGNMENT, FIRST_ARRAY_SLOT, SCRATCH_SLOT, View
+from nvfp4_gemm.planning.views import ALIGNMENT, COUNTER_SLOT, FIRST_ARRAY_SLOT, SCRATCH_SLOT, View
 from nvfp4_gemm.runtime.arrays import Array, numpy_dtype, row_major_strides
 from nvfp4_gemm.runtime.cuda import cuda_device
-from nvfp4_gemm.runtime.device import TENSOR_MAP_BYTES, Buffer, Device, Stream, TensorMapSpec
+from nvfp4_gemm.runtime.device import TENSOR_MAP_BYTES, BoundLaunch, Buffer, Device, Stream, TensorMapSpec
 
 DeviceLike: TypeAlias = Device | int | cupy.cuda.Device | None
 
@@ -89,8 +90,8 @@ class Arrays:
         if array.place != self.place:
             if self.place is not None:
                 raise ValueError(
-                    f"{name} is on {_describe(array.place)} and {self._first_name} is on {_describe(self.place)}; "
-                    "one call runs on one device. Copy them to the same one."
+                    f"{name} is on {_describe(array.place)} and {self._first_name} is on "
+                    f"{_describe(self.place)}; one call runs on one device. Copy them to the same one."
                 )
             self.place, self._first_name = array.place, name
         self._on_device.append(array)
@@ -114,63 +115,66 @@ class Arrays:
                 array.await_producer(device, stream)
 
 
-class BoundRecipe:
-    """A recipe with real addresses. It holds its arrays, its scratch and device copies of host arrays.
+def bind(recipe: Recipe, bases: list[int], device: Device, stream: Stream) -> list[BoundLaunch]:
+    """Put the slots' addresses into a recipe, and set its scratch up."""
+    image = bytearray((recipe.words + np.array(bases, np.int64).take(recipe.word_slots)).data)
+    for position, slot, spec in recipe.maps:
+        placed = tuple.__new__(TensorMapSpec, (spec[0], bases[slot] + spec[1], *spec[2:]))
+        image[position : position + TENSOR_MAP_BYTES] = device.encode_tensor_map(placed)
+    whole = bytes(image)
+    launches = [
+        (device.load(variant), shape, whole[start:end]) for variant, shape, start, end in recipe.launches
+    ]
+    for offset, start, end in recipe.uploads:
+        device.write(bases[SCRATCH_SLOT] + offset, np.frombuffer(whole[start:end], np.uint8), stream)
+    for offset, nbytes in recipe.zeroed:
+        device.zero(bases[SCRATCH_SLOT] + offset, nbytes, stream)
+    return launches
 
-    With `borrows`, that memory is valid only for work queued on `stream` before `give_back`.
-    """
 
-    def __init__(self, recipe: Recipe, arrays: Arrays, device: Device, stream: Stream, borrows: bool) -> None:
-        self._device = device
-        self._arrays = arrays
-        self._buffers: list[Buffer] = []
-        self._copies: list[tuple[NDArray[Any], View, int, bool]] = []
-        kernels = [device.load(launch.variant) for launch in recipe.launches]
-        allocate = device.borrow if borrows else device.allocate
-
-        bases = arrays.bases.copy()
+def launch_once(recipe: Recipe, bases: list[int], device: Device, stream: Stream) -> None:
+    """Queue a recipe whose arrays are all on the device, with scratch that lasts as long as its launches."""
+    loans = []
+    try:
         if recipe.scratch_bytes:
-            self._buffers.append(allocate(recipe.scratch_bytes, stream))
-            bases[SCRATCH_SLOT] = self._buffers[-1].address
-        for array, view, is_output in arrays.on_host:
-            if view.size:
-                self._buffers.append(
-                    allocate(_dense_bytes(view.shape, view.strides, view.item_bytes), stream)
-                )
-                bases[view.slot] = self._buffers[-1].address
-                self._copies.append((array.on_host(), view, bases[view.slot], is_output))
-        self._has_host_outputs = any(is_output for *_, is_output in self._copies)
+            loans.append(device.borrow(recipe.scratch_bytes, stream))
+            bases[SCRATCH_SLOT] = loans[-1].address
+        if recipe.uses_counters:
+            loans.append(device.borrow_counters(stream))
+            bases[COUNTER_SLOT] = loans[-1].address
+        device.launcher(bind(recipe, bases, device, stream), stream)()
+    finally:
+        for loan in loans:
+            device.give_back(loan, stream)
 
-        image = bytearray((recipe.words + np.array(bases, np.int64).take(recipe.word_slots)).data)
-        for position, slot, spec in recipe.maps:
-            placed = tuple.__new__(TensorMapSpec, (spec[0], bases[slot] + spec[1], *spec[2:]))
-            image[position : position + TENSOR_MAP_BYTES] = device.encode_tensor_map(placed)
-        for offset, start, end in recipe.uploads:
-            device.write(bases[SCRATCH_SLOT] + offset, np.frombuffer(image[start:end], np.uint8), stream)
-        for offset, nbytes in recipe.zeroed:
-            device.zero(bases[SCRATCH_SLOT] + offset, nbytes, stream)
-        self._launches = [
-            (kernel, launch.shape, bytes(image[launch.start : launch.end]))
-            for kernel, launch in zip(kernels, recipe.launches, strict=True)
-        ]
 
-    def run(self, stream: Stream) -> None:
-        device = self._device
-        if self._has_host_outputs:
-            refuse_capture(device, stream, "a call whose results go to the host", "Pass device arrays.")
+class HostCopies:
+    """Device copies of a call's host arrays. `bases` has the addresses of all its slots on the device."""
+
+    def __init__(self, arrays: Arrays, device: Device, allocate: Callable[[int], Buffer]) -> None:
+        self.bases = arrays.bases.copy()
+        self.buffers: list[Buffer] = []
+        self._arrays = arrays
+        self._device = device
+        self._copied = [entry for entry in arrays.on_host if entry.copy.size]
+        for _, view, _ in self._copied:
+            self.buffers.append(allocate(_dense_bytes(view.shape, view.strides, view.item_bytes)))
+            self.bases[view.slot] = self.buffers[-1].address
+
+    def upload(self, stream: Stream) -> None:
+        """Outputs are copied in too, because a call may leave some of their rows alone."""
+        if any(entry.is_output for entry in self._copied):
+            refuse_capture(self._device, stream, "a call whose results go to the host", "Pass device arrays.")
         self._arrays.refresh()
-        # Outputs are copied in too, because a call may leave some of their rows alone.
-        for host, view, address, _ in self._copies:
-            device.write(address, _laid_out(host, view), stream)
-        for kernel, shape, parameters in self._launches:
-            device.launch(kernel, shape, parameters, stream)
-        for host, _, address, is_output in self._copies:
-            if is_output:
-                host[...] = device.read(address, host.nbytes, stream).view(host.dtype).reshape(host.shape)
+        for array, view, _ in self._copied:
+            self._device.write(self.bases[view.slot], _laid_out(array.on_host(), view), stream)
 
-    def give_back(self, stream: Stream) -> None:
-        for buffer in self._buffers:
-            self._device.give_back(buffer, stream)
+    def download(self, stream: Stream) -> None:
+        for array, view, is_output in self._copied:
+            if is_output:
+                host = array.on_host()
+                contents = self._device.read(self.bases[view.slot], host.nbytes, stream)
+                host[...] = contents.view(host.dtype).reshape(host.shape)
 
 
 def _laid_out(host: NDArray[Any], view: View) -> NDArray[np.uint8]:
@@ -182,13 +186,18 @@ def _laid_out(host: NDArray[Any], view: View) -> NDArray[np.uint8]:
 
 
 def run_once(recipe: Recipe, arrays: Arrays, device: Device, stream: Stream) -> None:
-    """Queue a recipe with scratch that lasts only as long as its launches. The device must be activated."""
+    """Queue a recipe on any arrays. The device must be activated."""
     arrays.await_producers(device, stream)
-    bound = BoundRecipe(recipe, arrays, device, stream, borrows=True)
+    if not arrays.on_host:
+        return launch_once(recipe, arrays.bases.copy(), device, stream)
+    copies = HostCopies(arrays, device, lambda nbytes: device.borrow(nbytes, stream))
     try:
-        bound.run(stream)
+        copies.upload(stream)
+        launch_once(recipe, copies.bases, device, stream)
+        copies.download(stream)
     finally:
-        bound.give_back(stream)
+        for buffer in copies.buffers:
+            device.give_back(buffer, stream)
 
 
 def refuse_capture(device: Device, stream: Stream, what: str, remedy: str) -> None:

@@ -11,6 +11,7 @@ from nvfp4_gemm.planning.kernels import refusal
 from nvfp4_gemm.planning.problem import Form, Group, Problem, Scalar
 from nvfp4_gemm.planning.validation import LARGEST_SIZE, completed
 from nvfp4_gemm.prepared import PreparedWeights
+from nvfp4_gemm.repeats import run_stacked
 from nvfp4_gemm.runtime.arrays import as_array
 from nvfp4_gemm.tensor import NVFP4Tensor
 
@@ -96,7 +97,8 @@ def expert_gemm(
     in which rows of no expert are left alone. `alpha` and the global scales are one value or one for each
     expert, and `bias` is `[E, N]` or `[N]`. The other arguments are those of `grouped_gemm`.
     """
-    return _stacked_call(Form.OFFSETS, a, b, offsets, out, out_dtype, alpha, bias, kernel, device).run(stream)
+    arguments = Form.OFFSETS, alpha, a, b, out, bias, offsets, out_dtype, kernel, device
+    return run_stacked(_stacked_call, arguments, out, stream)
 
 
 def plan_expert_gemm(
@@ -114,7 +116,7 @@ def plan_expert_gemm(
 ) -> Plan:
     """Plan `expert_gemm`. Each run follows the current offsets."""
     return Plan(
-        _stacked_call(Form.OFFSETS, a, b, offsets, out, out_dtype, alpha, bias, kernel, device), stream
+        _stacked_call(Form.OFFSETS, alpha, a, b, out, bias, offsets, out_dtype, kernel, device), stream
     )
 
 
@@ -136,7 +138,8 @@ def masked_gemm(
     `counts` is int32 `[E]`. Returns `[E, capacity, N]`. Rows past a count may hold anything in `a`, and are
     left alone in the result. The other arguments are those of `expert_gemm`.
     """
-    return _stacked_call(Form.COUNTS, a, b, counts, out, out_dtype, alpha, bias, kernel, device).run(stream)
+    arguments = Form.COUNTS, alpha, a, b, out, bias, counts, out_dtype, kernel, device
+    return run_stacked(_stacked_call, arguments, out, stream)
 
 
 def plan_masked_gemm(
@@ -153,7 +156,7 @@ def plan_masked_gemm(
     stream: Any = None,
 ) -> Plan:
     """Plan `masked_gemm`. Each run follows the current counts."""
-    return Plan(_stacked_call(Form.COUNTS, a, b, counts, out, out_dtype, alpha, bias, kernel, device), stream)
+    return Plan(_stacked_call(Form.COUNTS, alpha, a, b, out, bias, counts, out_dtype, kernel, device), stream)
 
 
 class Support(NamedTuple):
@@ -226,13 +229,13 @@ def _listed_alphas(arrays: Arrays, alpha: Any, count: int) -> list[Scalar]:
 
 def _stacked_call(
     form: Form,
+    alpha: Any,
     a: Any,
     b: Any,
-    sizes: Any,
     out: Any,
-    out_dtype: Any,
-    alpha: Any,
     bias: Any,
+    sizes: Any,
+    out_dtype: Any,
     kernel: Any,
     device: DeviceLike,
 ) -> Call:

@@ -4,18 +4,20 @@ from typing import Any
 
 import numpy as np
 
-from nvfp4_gemm.execution import Arrays, BoundRecipe, DeviceLike, new_array, refuse_capture, run_once
+from nvfp4_gemm.execution import Arrays, DeviceLike, HostCopies, bind, new_array, refuse_capture, run_once
 from nvfp4_gemm.first_use import prove_on_first_use
 from nvfp4_gemm.planning.gemm import PlannedGemm, plan_gemm
 from nvfp4_gemm.planning.overlap import Region, refuse_overlap, refuse_self_overlap
 from nvfp4_gemm.planning.problem import Form, Problem, Quantized
-from nvfp4_gemm.planning.views import View
+from nvfp4_gemm.planning.views import COUNTER_SLOT, SCRATCH_SLOT, View
 from nvfp4_gemm.runtime.arrays import as_array, byte_range, numpy_dtype
 from nvfp4_gemm.runtime.device import Device, Stream
 
 
 class Call:
     """A problem that has passed every check, with its arrays, device and recipe."""
+
+    NEW_OUTPUTS_UNDER_CAPTURE = "new outputs", "Pass out=, or capture a plan's run()."
 
     def __init__(self, problem: Problem, arrays: Arrays, out: Any, device: DeviceLike) -> None:
         self.problem = problem
@@ -30,7 +32,7 @@ class Call:
             stream = self.device.stream(requested_stream, self.arrays.has_torch)
             prove_on_first_use(self.planned, self.device, stream)
             if self.planned.new_outputs:
-                refuse_capture(self.device, stream, "new outputs", "Pass out=, or capture a plan's run().")
+                refuse_capture(self.device, stream, *self.NEW_OUTPUTS_UNDER_CAPTURE)
             self.allocate_outputs(stream)
             run_once(self.planned.recipe, self.arrays, self.device, stream)
         return self.out
@@ -95,13 +97,23 @@ class Plan:
             prove_on_first_use(call.planned, device, stream)
             call.allocate_outputs(stream)
             call.arrays.await_producers(device, stream)
-            self._bound = BoundRecipe(recipe, call.arrays, device, stream, borrows=False)
+            self._copies = HostCopies(call.arrays, device, lambda nbytes: device.allocate(nbytes, stream))
+            self._scratch = {}
+            if recipe.scratch_bytes:
+                self._scratch[SCRATCH_SLOT] = device.allocate(recipe.scratch_bytes, stream)
+            if recipe.uses_counters:
+                self._scratch[COUNTER_SLOT] = device.new_counters(device.allocate, stream)
+            for slot, buffer in self._scratch.items():
+                self._copies.bases[slot] = buffer.address
+            self._launches = bind(recipe, self._copies.bases, device, stream)
+            self._launcher = stream, device.launcher(self._launches, stream)
             device.synchronize(stream)  # a graph on any stream may be the first to use the scratch
         self.out: Any = call.out
         self.kernel: str = call.planned.kernel
         self.staged: tuple[str, ...] = recipe.staged
         self.scratch_bytes: int = recipe.scratch_bytes
         self._device: Device = device
+        self._has_host_arrays = bool(call.arrays.on_host)
         self._follows_torch = call.arrays.has_torch
         self._home_stream = self._last_stream = stream
 
@@ -117,7 +129,14 @@ class Plan:
             if resolved is not self._last_stream and not device.is_capturing(resolved):
                 device.order(self._last_stream, resolved)
                 self._last_stream = resolved
-            self._bound.run(resolved)
+            launcher = self._launcher
+            if launcher[0] is not resolved:
+                launcher = self._launcher = resolved, device.launcher(self._launches, resolved)
+            if self._has_host_arrays:
+                self._copies.upload(resolved)
+            launcher[1]()
+            if self._has_host_arrays:
+                self._copies.download(resolved)
         return self.out
 
     def __del__(self) -> None:

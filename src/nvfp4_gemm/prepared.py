@@ -111,6 +111,12 @@ class PreparedWeights:
         )
         return self.to_host() if is_elsewhere else self
 
+    def _parts(self) -> tuple[Array, ...]:
+        """In the order in which `_add_to` gives them slots."""
+        if self._scales is self._data:
+            return self._data, self._global_scale
+        return self._data, self._scales, self._global_scale
+
     def _add_to(self, arrays: Arrays, name: str) -> Quantized:
         data = arrays.add(self._data, name, pitch_multiple=ALIGNMENT)
         scales = data if self._scales is self._data else arrays.add(self._scales, name)

@@ -116,6 +116,10 @@ class NVFP4Tensor:
 
         return PreparedWeights(self, device, stream)
 
+    def _parts(self) -> tuple[Array | float, ...]:
+        """In the order in which `_add_to` gives them slots."""
+        return self._data, self._scales, self._global_scale
+
     def _add_to(self, arrays: Arrays, name: str) -> Quantized:
         data = arrays.add(self._data, name, pitch_multiple=ALIGNMENT)
         scales = arrays.add(self._scales, name)
@@ -166,7 +170,7 @@ class NVFP4Tensor:
         values = np.ravel(scale.on_host() if isinstance(scale, Array) else scale)
         if not (is_finite := np.abs(values) <= _LARGEST_FLOAT32).all():
             raise ValueError(
-                f"global_scale holds {values[~is_finite][0]}; it must be finite. Use 1 for an all-zero tensor."
+                f"global_scale holds {values[~is_finite][0]}; it must be finite. Use 1 if all values are 0."
             )
 
 
@@ -178,8 +182,8 @@ def check_host_scales(name: str, scales: NDArray[np.uint8], layout: str, shape: 
     if len(bad := np.argwhere(rows > formats.E4M3_MAX_BYTE)):
         index = tuple(bad[0].tolist())
         raise ValueError(
-            f"{name} holds 0x{rows[index]:02X} at (..., row, block) {index}, which is NaN or negative; scales "
-            "must be 0x00 to 0x7E. Quantize again, and clamp scales to 448 before casting them."
+            f"{name} holds 0x{rows[index]:02X} at (..., row, block) {index}, which is NaN or negative; "
+            "scales must be 0x00 to 0x7E. Quantize again, and clamp scales to 448 before casting them."
         )
 
 

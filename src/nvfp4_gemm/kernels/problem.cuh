@@ -33,6 +33,7 @@ struct alignas(16) Group {
   u32 weight_map, activation_map;
   u32 bias_type;
   u64 weights, weight_scales;
+  i64 weight_stride;  // of raw weights, for kernels that read them without a tensor map
   u64 activations, activation_scales;
   i64 activation_stride;
   i64 activation_scale_stride;  // kBlockedScales for the blocked layout

@@ -36,6 +36,11 @@ struct TileQueue {
     send(tile, tiles[slot(turn)], announced[slot(turn)]);
   }
 
+  // Waits until both CTAs have returned the slots of all turns before this one.
+  __device__ __forceinline__ void drain(u32 turn) {
+    if (turn > 0) barrier_wait_cluster(shared_address(&returned[slot(turn - 1)]), parity(turn - 1));
+  }
+
   __device__ __forceinline__ void describe(u32 turn, const Destination& destination) {
     send(destination, destinations[slot(turn)], described[slot(turn)]);
   }

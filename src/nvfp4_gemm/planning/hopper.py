@@ -11,7 +11,7 @@ from nvfp4_gemm.planning.recipe import Packed, RecipeBuilder
 from nvfp4_gemm.planning.records import GROUP, PROBLEM, Fields, group_fields, problem_fields
 from nvfp4_gemm.planning.staging import Stager, swizzled_rows_map
 from nvfp4_gemm.planning.validation import LARGEST_SIZE
-from nvfp4_gemm.planning.views import View, ceil_div, round_up
+from nvfp4_gemm.planning.views import COUNTER_SLOT, Address, View, ceil_div, round_up
 from nvfp4_gemm.runtime.device import DeviceFacts, LaunchShape
 
 # kernels/hopper/storage.cuh has the same figures, and a test compares them.
@@ -118,7 +118,7 @@ def _sharing_fields(problem: Problem, workers: int, facts: DeviceFacts, builder:
     """Return what the scheduler needs when there may be more tiles than workers."""
     width = min(round_up(max(group.tokens for group in problem.groups), TOKEN_STEP), WIDEST)
     return {
-        "counters": builder.scratch(4 * workers, zeroed=True),
+        "counters": Address(COUNTER_SLOT, 0),
         "partial_sums": builder.scratch((workers - 1) * CTAS * ATOM_ROWS * width * 4),
         "partial_sum_width": width,
         # Each half of L2 keeps its own copy of what its SMs read, and weights stream through both.

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nvfp4_gemm.compiler.variants import Variant
-from nvfp4_gemm.planning.views import NULL, SCRATCH_SLOT, Address, round_up
+from nvfp4_gemm.planning.views import COUNTER_SLOT, NULL, SCRATCH_SLOT, Address, round_up
 from nvfp4_gemm.runtime.device import ALLOCATION_ALIGNMENT, TENSOR_MAP_BYTES, LaunchShape, TensorMapSpec
 
 _WORD = 8
@@ -101,6 +101,7 @@ class Recipe:
     uploads: tuple[Upload, ...]
     zeroed: tuple[tuple[int, int], ...]  # offset and size of scratch that must start as zero
     scratch_bytes: int
+    uses_counters: bool
     staged: tuple[str, ...]
 
 
@@ -114,7 +115,7 @@ class RecipeBuilder:
         self._scratch_bytes = 0
 
     def scratch(self, nbytes: int, zeroed: bool = False) -> Address:
-        """Reserve memory. A kernel that needs it `zeroed` must leave it so for the next run."""
+        """Reserve memory. If `zeroed`, it is cleared when the recipe is bound, but not between runs."""
         offset = round_up(self._scratch_bytes, ALLOCATION_ALIGNMENT)
         self._scratch_bytes = offset + nbytes
         if zeroed:
@@ -151,5 +152,6 @@ class RecipeBuilder:
             tuple(self._uploads),
             tuple(self._zeroed),
             self._scratch_bytes,
+            COUNTER_SLOT in self._image.slots.values(),
             tuple(self.staged),
         )

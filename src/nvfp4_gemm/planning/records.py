@@ -19,7 +19,9 @@ GROUP = CStruct(
     {
         **dict.fromkeys(("tokens", "rows", "k", "first_decode_unit", "first_decoded_row"), "I"),
         **dict.fromkeys(("weight_map", "activation_map", "bias_type"), "I"),
-        **dict.fromkeys(("weights", "weight_scales", "activations", "activation_scales"), "P"),
+        **dict.fromkeys(("weights", "weight_scales"), "P"),
+        "weight_stride": "q",
+        **dict.fromkeys(("activations", "activation_scales"), "P"),
         "activation_stride": "q",
         "activation_scale_stride": "q",
         "out": "P",

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -16,12 +16,22 @@ from numpy.typing import NDArray
 from nvfp4_gemm.compiler import load_binary
 from nvfp4_gemm.compiler.variants import ARCHITECTURES, TABLE_BYTES, Variant
 from nvfp4_gemm.compiler.variants.copying import WRITE_BYTES
-from nvfp4_gemm.runtime.device import Buffer, Device, DeviceFacts, Kernel, LaunchShape, Stream, TensorMapSpec
+from nvfp4_gemm.runtime.device import (
+    BoundLaunch,
+    Buffer,
+    Device,
+    DeviceFacts,
+    Kernel,
+    LaunchShape,
+    Stream,
+    TensorMapSpec,
+)
 from nvfp4_gemm.runtime.driver import NoGpuError, checked, driver_name, gpu_count, why_no_gpu
 from nvfp4_gemm.runtime.streams import resolve_stream
 from nvfp4_gemm.runtime.tensor_maps import encode_tensor_map
 
 _TESTED_ARCHITECTURES = ("sm_90a",)
+_MOST_STREAMS_REMEMBERED = 256
 _ALREADY_ACTIVE = nullcontext()
 _Attribute = driver.CUdevice_attribute
 _ParameterPointers = ctypes.c_char_p * 1
@@ -65,6 +75,7 @@ class CudaDevice(Device):
         # The primary context is the one that CuPy, torch and JAX use.
         self._context = checked(driver.cuDevicePrimaryCtxRetain(handle), f"create a context on GPU {gpu}")
         self._kernels: dict[Variant, Kernel] = {}
+        self._counters: dict[int, Buffer] = {}
         self._loading = threading.Lock()
 
     def activated(self) -> AbstractContextManager[object]:
@@ -98,8 +109,12 @@ class CudaDevice(Device):
         checked(driver.cuStreamSynchronize(stream.ptr), "finish the stream's work")
 
     def allocate(self, nbytes: int, stream: Stream) -> Buffer:
-        with stream:
+        # The pool reuses a block for later work on the stream that was current when it was allocated.
+        if stream is cupy.cuda.get_current_stream(self.gpu):
             memory = cupy.cuda.alloc(nbytes)
+        else:
+            with stream:
+                memory = cupy.cuda.alloc(nbytes)
         return Buffer(memory.ptr, nbytes, memory)
 
     def borrow(self, nbytes: int, stream: Stream) -> Buffer:
@@ -108,6 +123,18 @@ class CudaDevice(Device):
         # The graph owns this memory. A block of CuPy's pool could be freed before a replay.
         address = checked(driver.cuMemAllocAsync(nbytes, stream.ptr), f"allocate {nbytes} bytes in a graph")
         return Buffer(int(address), nbytes, None)
+
+    def borrow_counters(self, stream: Stream) -> Buffer:
+        if self.is_capturing(stream):
+            return self.new_counters(self.borrow, stream)
+        # Each stream keeps its own, which spares a call the clearing. Unlike a handle, an id is never reused.
+        stream_id = int(checked(driver.cuStreamGetId(stream.ptr), "identify the stream"))
+        counters = self._counters.get(stream_id)
+        if counters is None:
+            if len(self._counters) >= _MOST_STREAMS_REMEMBERED:
+                self._counters = {}
+            counters = self._counters[stream_id] = self.new_counters(self.allocate, stream)
+        return counters
 
     def give_back(self, buffer: Buffer, stream: Stream) -> None:
         if buffer.owner is None:
@@ -168,9 +195,19 @@ class CudaDevice(Device):
         return int(checked(result, "count the clusters that fit"))
 
     def launch(self, kernel: Kernel, shape: LaunchShape, parameters: bytes, stream: Stream) -> None:
-        pointers = _ParameterPointers(parameters)  # every kernel takes one struct
-        config = _launch_config(shape, stream.ptr)
-        checked(driver.cuLaunchKernelEx(config, kernel, ctypes.addressof(pointers), 0), "launch a kernel")
+        self.launcher([(kernel, shape, parameters)], stream)()
+
+    def launcher(self, launches: Sequence[BoundLaunch], stream: Stream) -> Callable[[], None]:
+        prepared = []
+        for kernel, shape, parameters in launches:
+            pointers = _ParameterPointers(parameters)  # every kernel takes one struct
+            prepared.append((_launch_config(shape, stream.ptr), kernel, ctypes.addressof(pointers), pointers))
+
+        def launch_all() -> None:
+            for config, kernel, address, _ in prepared:
+                checked(driver.cuLaunchKernelEx(config, kernel, address, 0), "launch a kernel")
+
+        return launch_all
 
 
 @functools.lru_cache(maxsize=1024)

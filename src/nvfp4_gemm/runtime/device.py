@@ -1,6 +1,7 @@
 """What the library needs from a GPU. The CUDA driver and the simulator both provide it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -62,6 +63,9 @@ class LaunchShape(NamedTuple):
     starts_early: bool = False  # programmatic dependent launch: the kernel waits for its inputs itself
 
 
+BoundLaunch = tuple[Kernel, LaunchShape, bytes]
+
+
 class Device(ABC):
     """Memory, tensor maps and kernel launches. Work is ordered by the stream it is given."""
 
@@ -100,6 +104,25 @@ class Device(ABC):
         """Queue a kernel. `parameters` is its whole parameter block, laid out as in C."""
 
     # The defaults below suit a device that runs all work in call order.
+
+    def launcher(self, launches: Sequence[BoundLaunch], stream: Stream) -> Callable[[], None]:
+        """Return a function that queues these launches, as often as it is called."""
+
+        def launch_all() -> None:
+            for launch in launches:
+                self.launch(*launch, stream)
+
+        return launch_all
+
+    def new_counters(self, allocate: Callable[[int, Stream], Buffer], stream: Stream) -> Buffer:
+        """Return a zeroed word for each SM. Every kernel that uses them leaves them zero."""
+        counters = allocate(4 * self.facts.sm_count, stream)
+        self.zero(counters.address, counters.nbytes, stream)
+        return counters
+
+    def borrow_counters(self, stream: Stream) -> Buffer:
+        """Like `borrow`, for counters."""
+        return self.new_counters(self.borrow, stream)
 
     def zero(self, address: int, nbytes: int, stream: Stream) -> None:
         """Set bytes to zero."""

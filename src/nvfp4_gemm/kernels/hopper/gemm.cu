@@ -6,14 +6,15 @@
 //   warps  role
 //   0      schedules tiles for the cluster (first CTA only)
 //   1      loads this CTA's 128 weight rows and their scales, 256 k to a stage
-//   2      loads activations, 64 or 128 k to a stage, multicast to both CTAs
+//   2      loads activations, 64 to 256 k to a stage, multicast to both CTAs
+//   3      passes on to other CTAs that the math warps have finished a tile
 //   4-11   two math warpgroups of 64 rows each: decode, multiply, store
 //
 //   shared memory (Storage)
 //   72 KiB   weight ring, four stages
-//   134 KiB  activation ring, up to 16 stages sized by the tile
+//   135 KiB  activation ring, four to eight stages sized by the tile
 //   16 KiB   results on their way out, half for each warpgroup
-//   5 KiB    tile queue, barriers, the scheduler's totals
+//   1 KiB    tile queue, barriers, the scheduler's totals
 //
 //   barrier                arrivals                            waited on by
 //   weights_loaded[s]      warp 1, and the bytes               math warps
@@ -21,7 +22,10 @@
 //   activations_loaded[s]  warp 2, and the bytes of both CTAs  math warps
 //   activations_read[s]    16: the math warps of both CTAs     warp 2
 //   tile_wanted            warp 1, near the end of a tile      warp 0
+//   sums_stored            8: this CTA's math warps            warp 3
 //   queue                  see tile_queue.cuh
+//
+// Before it exits, a CTA waits for every arrival that its peer still owes it.
 //
 // Macros: PREPARED (weights in the fragment layout, not raw), BFLOAT16 (activations), SHARED_BYTES, TABLE_BYTES.
 #include "hopper/multiply.cuh"
@@ -120,9 +124,4 @@ extern "C" __global__ void __maxnreg__(kLaunchRegisters)
     await_start(problem);
     compute_tiles(problem, storage);
   }
-
-  // A CTA's shared memory must outlast its peer's arrivals.
-  __syncwarp();
-  cluster_arrive();
-  cluster_wait();
 }

@@ -46,10 +46,14 @@ __device__ __forceinline__ void schedule_tiles(const Problem& problem, Storage& 
     Tile tile{};
     if (has_tile) tile = describe_tile(problem, assignment);
     if (turn == 0) await_start(problem);
-    if (tile.first_slab > 0 && !SumHandOver::await(problem, blockIdx.x / kCtas)) tile.first_slab = 0;
+    if (tile.first_slab > 0) {
+      wait_for_previous_kernel();  // another thread's GEMM on this stream may have come between, on these counters
+      if (!SumHandOver::await(problem, blockIdx.x / kCtas)) tile.first_slab = 0;
+    }
     storage.queue.announce(turn, tile);
-    if (!has_tile) return;
+    if (!has_tile) return storage.queue.drain(turn);
     storage.queue.describe(turn, load_destination(problem, assignment.group, assignment.first_token));
+    if (turn == 0) wait_for_previous_kernel();  // likewise, before a claim
     barrier_wait(shared_address(&storage.tile_wanted), turn % 2);
   }
 }
@@ -105,6 +109,10 @@ __device__ __forceinline__ void load_activations(const Problem& problem, Storage
   const u32 loaded_barriers = opaque(shared_address(storage.activations_loaded));
   const u32 read_barriers = opaque(shared_address(storage.activations_read));
   ActivationRing ring;
+  const auto drain = [&] {
+#pragma unroll 1
+    for (u32 slot = 0; slot < kActivationSlots; ++slot) barrier_wait(read_barriers + 8 * slot, ~ring.parities >> slot & 1);
+  };
   for (u32 turn = 0;; ++turn) {
     const Tile tile = storage.queue.await_tile(turn);
     const TensorMap* map = problem.maps() + tile.activation_map;
@@ -113,27 +121,25 @@ __device__ __forceinline__ void load_activations(const Problem& problem, Storage
       prefetch_tensor_map(map);
     }
     if (turn == 0) wait_for_previous_kernel();
-    if (tile.tokens == 0) return;
+    if (tile.tokens == 0) return drain();
     storage.queue.finish(turn);
     if (tile.first_slab == tile.end_slab) continue;
 
     const u32 width = instruction_width(tile.tokens);
-    // The old stages must all be free first. The last tile's stores hide that wait.
-    if (width != ring.width)
-      for (u32 slot = 0; slot < kActivationSlots; ++slot)
-        barrier_wait(read_barriers + 8 * slot, ~ring.parities >> slot & 1);
+    if (width != ring.width && ring.width) drain();  // the last tile's stores hide this wait
     ring.set_width(width);
 
     // This thread runs slowly beside the tensor cores, and must keep up with them: nothing is worked out twice.
     const u32 stage_slabs = opaque(ring.stage_slabs(width)), slab_bytes = opaque(ring.slab_bytes(width));
     const u32 stages = opaque(ring.stages(width)), stage_bytes = opaque(ring.stage_bytes(width));
     const u32 k_step = opaque(tile.rows_per_slab ? 0 : kSlabK), first_stage = opaque(shared_address(storage.activations));
+    const u32 loaded_tokens = opaque(round_up(tile.tokens, kBoxTokens));  // the other columns are never stored
     u32 own_slab = tile.first_slab + cluster_rank();
 #pragma unroll 1
     for (u32 slab = tile.first_slab; slab < tile.end_slab; slab += stage_slabs, ring.advance(stages)) {
       const u32 stage_end = min(slab + stage_slabs, tile.end_slab), loaded = loaded_barriers + 8 * ring.slot;
       barrier_wait(read_barriers + 8 * ring.slot, ring.parity() ^ 1);
-      barrier_arrive_expecting(loaded, (stage_end - slab) * slab_bytes);
+      barrier_arrive_expecting(loaded, (stage_end - slab) * loaded_tokens * kTokenBytes);
 #pragma unroll 1
       for (; own_slab < stage_end; own_slab += kCtas) {
         const u32 buffer = first_stage + ring.slot * stage_bytes + (own_slab - slab) * slab_bytes;
@@ -142,7 +148,7 @@ __device__ __forceinline__ void load_activations(const Problem& problem, Storage
         for (u32 token = 0; token < HopperPolicy::kWidest; token += kBoxTokens) {
           multicast_box(buffer + token * kTokenBytes, map, own_slab * k_step, row + token, tile.activation_matrix, loaded,
                         0b11);
-          if (token + kBoxTokens >= width) break;
+          if (token + kBoxTokens >= loaded_tokens) break;
         }
       }
     }

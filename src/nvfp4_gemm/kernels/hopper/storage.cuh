@@ -28,7 +28,7 @@ struct HopperPolicy {
 
   // Measured. The tensor cores set the pace from about 128 tokens, the decoding below that, and memory at the end.
   static __device__ __forceinline__ u32 block_cost(u32 width) {
-    return max(max(instruction_width(width) + 6, 50 + width * 3 / 4), 88);
+    return max(max(instruction_width(width) + 8, 46 + instruction_width(width) * 3 / 4), 88);
   }
   static __device__ __forceinline__ u32 tile_cost(u32 width) { return kStartCost + width / 4; }
   static __device__ __forceinline__ float width_for(float cost, u32 blocks) {
@@ -74,7 +74,7 @@ struct ActivationRing {
   u32 parities = 0;  // bit s is that of slot s's next use
 
   static __device__ constexpr u32 stage_slabs(u32 width) { return PREPARED && width <= 64 ? 4 : width <= 128 ? 2 : 1; }
-  static __device__ constexpr u32 slab_bytes(u32 width) { return round_up(width, kBoxTokens) * kTokenBytes; }
+  static __device__ constexpr u32 slab_bytes(u32 width) { return width * kTokenBytes; }
   static __device__ constexpr u32 stage_bytes(u32 width) { return stage_slabs(width) * slab_bytes(width); }
   static __device__ constexpr u32 stages(u32 width) {
     const u32 fitting = kActivationRingBytes / stage_bytes(width);
