@@ -32,6 +32,12 @@ def test_no_spills_and_no_stack_frame(variant, architecture):
     assert resources.faults == ()
 
 
+@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: variant.name)
+def test_no_load_is_free_to_move_above_the_wait_for_the_previous_kernel(variant, architecture):
+    """ptxas may hoist a load through the read-only cache, and the simulator would not see that."""
+    assert "ld.global.nc" not in compiler.load_binary(variant, architecture).ptx
+
+
 @pytest.mark.parametrize("ctas", BLACKWELL)
 def test_the_machine_code_has_the_block_scaled_fp4_mma(ctas, architecture, tmp_path):
     """UTCOMMA is the MMA of packed 4-bit operands. Its last two tensor-memory operands are the scales."""

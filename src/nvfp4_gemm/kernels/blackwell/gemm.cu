@@ -66,7 +66,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   let_next_kernel_start();
   if (!can_schedule_early(problem))
     wait_for_previous_kernel();
-  else if (problem.form == kListed && warp == 0)
+  else if (problem.form != kListed)
+    drop_stale_lines();  // only the wait promises that L1 holds no sizes from before they were written
+  else if (warp == 0)
     prefetch_expected_tile(problem, blockIdx.x / kCtas);
   TileScheduler scheduler(problem, storage.schedule, blockIdx.x / kCtas, gridDim.x / kCtas);
   if constexpr (kCtas > 1) cluster_wait();

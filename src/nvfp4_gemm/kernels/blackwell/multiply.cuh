@@ -9,7 +9,8 @@ __device__ __forceinline__ void multiply_block(const Tile& tile, u32 block, u32 
   const u32 instruction = nvfp4_instruction(kCtas * kCtaRows, tile.width);
 
   const auto multiply_slab = [&](u32 slab, ScaleAtom weight_atom, ScaleAtom token_atom, u32 panel_bytes) {
-    const u32 weight_scales = scale_set + slab * kSlabScaleColumns, token_scales = weight_scales + kAtomColumns;
+    const u32 token_scales = scale_set + slab * kTokenScaleColumns;
+    const u32 weight_scales = scale_set + kFirstWeightScaleColumn + slab * kAtomColumns;
     copy_scale_atom<kCtas>(weight_scales, weight_atom);
     copy_scale_atom<kCtas>(token_scales, token_atom);
     if (tile.token_panels() > 1) copy_scale_atom<kCtas>(token_scales + kAtomColumns, token_atom.plus(panel_bytes));

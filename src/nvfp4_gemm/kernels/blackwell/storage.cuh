@@ -51,12 +51,15 @@ struct RingCursor {
 
 // PTX does not order a copy after an MMA that still reads its columns. So stages alternate between two
 // sets of scale columns, and a set is refilled only once the stage that used it has been consumed.
+// A set holds every slab's token scales, then its weight scales. PTX gives no rule for their alignment,
+// and in this order an MMA's scales never cross a multiple of eight columns.
 constexpr u32 kAtomColumns = 4;
-constexpr u32 kSlabScaleColumns = (1 + kMostTokenPanels) * kAtomColumns;
-constexpr u32 kScaleSetColumns = kBlockSlabs * kSlabScaleColumns;
+constexpr u32 kTokenScaleColumns = kMostTokenPanels * kAtomColumns;
+constexpr u32 kFirstWeightScaleColumn = kBlockSlabs * kTokenScaleColumns;
+constexpr u32 kScaleSetColumns = kFirstWeightScaleColumn + kBlockSlabs * kAtomColumns;
 constexpr u32 kScaleSets = 2;
 constexpr u32 kSumColumns = kTensorMemoryColumns - kScaleSets * kScaleSetColumns;
-static_assert(kSlots % kScaleSets == 0 && kSumColumns % 16 == 0);
+static_assert(kSlots % kScaleSets == 0 && kSumColumns % 16 == 0 && kScaleSetColumns % kTokenScaleColumns == 0);
 
 // Tiles alternate between two accumulators, which grow towards each other from the two ends of the
 // sum columns. The middle is the columns that the widest tiles of both sides would use.
