@@ -28,8 +28,8 @@ struct Scalar {
 // Strides count bytes.
 struct alignas(16) Group {
   u32 tokens, rows, k;
-  u32 first_decode_unit;  // of the activation decoder's grid
-  u32 first_decoded_row;  // in its output, which holds 64 k of all this group's tokens, then the next 64 k
+  u32 first_unit;         // of work that the host numbers across groups, such as decoding activations
+  u32 first_decoded_row;  // in `Problem::decoded`
   u32 weight_map, activation_map;
   u32 bias_type;
   u64 weights, weight_scales;
@@ -56,8 +56,8 @@ struct alignas(64) Problem {
   u64 table;  // tensor maps, then groups; zero if the table follows this struct in the parameters
   u64 sizes;
   i64 size_stride;
-  u64 counters;  // the scheduler's; zero before and after every launch
-  u64 decoded;   // the activation decoder's output; zero if the activations are used as given
+  u64 counters;  // zero before and after every launch
+  u64 decoded;   // activations, or their scales, rewritten for the kernel; zero if they are used as given
   u32 map_count, group_count;
   Form form;
   u32 cached_activation_kib;  // up to this size, activations stay in L2 in whatever order tiles run
@@ -66,6 +66,7 @@ struct alignas(64) Problem {
   ExpertStrides expert_strides;
   u64 partial_sums;
   u32 partial_sum_width;  // tokens that each CTA's share of `partial_sums` holds
+  u32 decode_units, decode_unit_slabs;
 
   __device__ __forceinline__ const TensorMap* maps() const {
     return reinterpret_cast<const TensorMap*>(table ? table : reinterpret_cast<u64>(this + 1));

@@ -77,7 +77,7 @@ class Scheduler {
     const bool costs_fit = estimate.x < float(1u << 28);
     if (Policy::kBestSharing == kInTurn || total_.tiles <= workers || !problem.counters)
       sharing_ = kInTurn;
-    else if (Policy::kBestSharing == kOnDemand || !costs_fit ||
+    else if (Policy::kBestSharing == kOnDemand || !costs_fit || !problem.partial_sums ||
              (many_waves && estimate.y > problem.cached_activation_kib))
       sharing_ = kOnDemand;
     else

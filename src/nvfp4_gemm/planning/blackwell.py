@@ -78,7 +78,7 @@ def plan(ctas: int, problem: Problem, facts: DeviceFacts, builder: RecipeBuilder
     first_tile = 0
     # The longest tiles go first, so that workers which take them in turn end close together.
     for group, record in sorted(records, key=lambda entry: (-entry[0].k, -entry[0].tokens)):
-        table.append(GROUP.pack(record | {"first_decode_unit": first_tile}))
+        table.append(GROUP.pack(record | {"first_unit": first_tile}))
         first_tile += _tiles(group, ctas, width)
 
     variant = BLACKWELL[ctas]

@@ -1,10 +1,11 @@
 """Plans the `hopper` kernel. Its tiles are chosen on the device, so this only has to bound them."""
 
+from collections import Counter
+
 from nvfp4_gemm.compiler.variants import TABLE_BYTES
-from nvfp4_gemm.compiler.variants.copying import DECODE_ACTIVATIONS
 from nvfp4_gemm.compiler.variants.hopper import HOPPER
 from nvfp4_gemm.formats import blocked_size
-from nvfp4_gemm.planning.decoding import ActivationDecoder
+from nvfp4_gemm.planning.decoding import ActivationDecoder, DecodeUnit
 from nvfp4_gemm.planning.gemm_kernel import GemmKernel
 from nvfp4_gemm.planning.problem import ATOM_ROWS, Form, Group, Problem, Quantized
 from nvfp4_gemm.planning.recipe import Packed, RecipeBuilder
@@ -21,6 +22,11 @@ TOKEN_STEP = 16
 NARROWEST = 32
 WIDEST = 256
 BOX_TOKENS = 16
+MATH_WARPS = 8
+DECODE_UNIT_TOKENS = 4
+
+# Longer units would share large activations out unevenly.
+_MOST_UNIT_SLABS = 64
 
 # Polls about a microsecond apart. The sums are normally there at the first.
 PATIENCE = 2000
@@ -42,12 +48,15 @@ def plan(problem: Problem, facts: DeviceFacts, builder: RecipeBuilder) -> None:
 
 def _plan_launch(problem: Problem, is_prepared: bool, facts: DeviceFacts, builder: RecipeBuilder) -> None:
     stager = Stager(builder)
-    decoder = ActivationDecoder(stager)
+    most_tiles = _most_tiles(problem)
+    workers = min(max(facts.sm_count // CTAS, 1), most_tiles)
+    decode_unit = _decode_unit(problem, workers * CTAS * MATH_WARPS)
+    decoder = ActivationDecoder(stager, decode_unit)
     table = Packed()
     fields = problem_fields(problem)
     records = []
     for group in problem.groups:
-        record = group_fields(group) | {"first_decode_unit": decoder.units}
+        record = group_fields(group) | {"first_unit": decoder.units}
         if group.k:
             record |= _weight_fields(group, stager, table, fields)
             if isinstance(group.a, Quantized):
@@ -59,27 +68,36 @@ def _plan_launch(problem: Problem, is_prepared: bool, facts: DeviceFacts, builde
         records.append(record)
     stager.flush()
 
-    kernels = []
     if decoder.units:
         decoded = decoder.reserve_output()
         shared_map = {"activation_map": _add_activation_map(table, decoded)}
         records = [record | shared_map for record in records]
         fields |= decoder.problem_fields | {"decoded": decoded.address}
-        kernels.append((DECODE_ACTIVATIONS, decoder.launch_shape(starts_early=True)))
+        fields |= {"decode_units": decoder.units, "decode_unit_slabs": decode_unit.slabs}
 
     fields["map_count"] = len(table.maps)
     for record in records:
         table.append(GROUP.pack(record))
 
-    most_tiles = _most_tiles(problem)
-    workers = min(max(facts.sm_count // CTAS, 1), most_tiles)
+    if decoder.units or most_tiles > workers:
+        fields |= {"counters": Address(COUNTER_SLOT, 0), "patience": PATIENCE}
     if most_tiles > workers:
         fields |= _sharing_fields(problem, workers, facts, builder)
     variant = HOPPER[
         is_prepared, "bfloat16" if problem.groups[0].activation_type == "bfloat16" else "float16"
     ]
     shape = LaunchShape((workers * CTAS, 1, 1), THREADS, variant.shared_bytes, CTAS, starts_early=True)
-    builder.launch(builder.with_table(PROBLEM, fields, table, TABLE_BYTES), [*kernels, (variant, shape)])
+    builder.launch(builder.with_table(PROBLEM, fields, table, TABLE_BYTES), [(variant, shape)])
+
+
+def _decode_unit(problem: Problem, warps: int) -> DecodeUnit:
+    """Return the smallest unit that leaves no warp a second one, if there is such a unit."""
+    shapes = Counter(group.a.shape for group in problem.groups)
+    for slabs in range(2, _MOST_UNIT_SLABS + 1, 2):
+        unit = DecodeUnit(DECODE_UNIT_TOKENS, slabs)
+        if sum(unit.count(shape) * groups for shape, groups in shapes.items()) <= warps:
+            break
+    return unit
 
 
 def _weight_fields(group: Group, stager: Stager, table: Packed, shared_fields: Fields) -> Fields:
@@ -118,12 +136,10 @@ def _sharing_fields(problem: Problem, workers: int, facts: DeviceFacts, builder:
     """Return what the scheduler needs when there may be more tiles than workers."""
     width = min(round_up(max(group.tokens for group in problem.groups), TOKEN_STEP), WIDEST)
     return {
-        "counters": Address(COUNTER_SLOT, 0),
         "partial_sums": builder.scratch((workers - 1) * CTAS * ATOM_ROWS * width * 4),
         "partial_sum_width": width,
         # Each half of L2 keeps its own copy of what its SMs read, and weights stream through both.
         "cached_activation_kib": facts.l2_bytes // 3 // 1024,
-        "patience": PATIENCE,
     }
 
 

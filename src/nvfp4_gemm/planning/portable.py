@@ -4,7 +4,7 @@ from nvfp4_gemm.compiler.variants import TABLE_BYTES
 from nvfp4_gemm.compiler.variants.copying import DECODE_ACTIVATIONS
 from nvfp4_gemm.compiler.variants.portable import CTAS_PER_SM, NARROWEST, PORTABLE, SHARED_BYTES, THREADS
 from nvfp4_gemm.formats import blocked_size
-from nvfp4_gemm.planning.decoding import ActivationDecoder
+from nvfp4_gemm.planning.decoding import ActivationDecoder, DecodeUnit
 from nvfp4_gemm.planning.gemm_kernel import GemmKernel
 from nvfp4_gemm.planning.problem import ATOM_ROWS, Form, Group, Problem, Quantized
 from nvfp4_gemm.planning.recipe import Packed, RecipeBuilder
@@ -15,6 +15,8 @@ from nvfp4_gemm.planning.views import ALIGNMENT, View, ceil_div
 from nvfp4_gemm.runtime.device import DeviceFacts, LaunchShape
 
 _RESERVED_SHARED_BYTES = 1024  # the driver's, for each CTA
+
+_DECODE_UNIT = DecodeUnit(*map(DECODE_ACTIVATIONS.constant, ("UNIT_TOKENS", "UNIT_SLABS")))
 
 
 def refusal(facts: DeviceFacts, activation_type: str) -> str | None:
@@ -37,11 +39,11 @@ def plan(problem: Problem, facts: DeviceFacts, builder: RecipeBuilder) -> None:
 
 def _plan_launch(problem: Problem, is_prepared: bool, facts: DeviceFacts, builder: RecipeBuilder) -> None:
     stager = Stager(builder)
-    decoder = ActivationDecoder(stager)
+    decoder = ActivationDecoder(stager, _DECODE_UNIT)
     table = Packed()
     fields = problem_fields(problem)
     for group in problem.groups:
-        record = group_fields(group) | {"first_decode_unit": decoder.units}
+        record = group_fields(group) | {"first_unit": decoder.units}
         if group.k:
             record |= _weight_fields(group, stager, fields)
             if isinstance(group.a, Quantized):
@@ -54,7 +56,8 @@ def _plan_launch(problem: Problem, is_prepared: bool, facts: DeviceFacts, builde
     kernels = []
     if decoder.units:
         fields |= decoder.problem_fields | {"decoded": decoder.reserve_output().address}
-        kernels.append((DECODE_ACTIVATIONS, decoder.launch_shape(_starts_early(facts))))
+        grid = LaunchShape((decoder.units, 1, 1), 8 * _DECODE_UNIT.tokens, starts_early=_starts_early(facts))
+        kernels.append((DECODE_ACTIVATIONS, grid))
 
     variant = PORTABLE[
         is_prepared, "bfloat16" if problem.groups[0].activation_type == "bfloat16" else "float16"
@@ -72,13 +75,10 @@ def _weight_fields(group: Group, stager: Stager, shared_fields: Fields) -> Field
     data = stager.in_rows(f"b{group.label}.data", b.data, ALIGNMENT).as_stack()
     shared_fields["expert_strides.weights"] = data.strides[0]
     shared_fields["expert_strides.weight_scales"] = blocked_size(group.rows, group.k)
-    # This kernel has no tensor maps, so the two fields that would name them hold the halves of the stride.
-    high, low = divmod(_row_stride(data) % 2**64, 2**32)
     return {
         "weights": data.address,
         "weight_scales": stager.blocked_scales(f"b{group.label}.scales", b),
-        "weight_map": low,
-        "activation_map": high,
+        "weight_stride": _row_stride(data),
     }
 
 

@@ -17,7 +17,7 @@ GROUP = CStruct(
     "Group",
     16,
     {
-        **dict.fromkeys(("tokens", "rows", "k", "first_decode_unit", "first_decoded_row"), "I"),
+        **dict.fromkeys(("tokens", "rows", "k", "first_unit", "first_decoded_row"), "I"),
         **dict.fromkeys(("weight_map", "activation_map", "bias_type"), "I"),
         **dict.fromkeys(("weights", "weight_scales"), "P"),
         "weight_stride": "q",
@@ -49,7 +49,7 @@ PROBLEM = CStruct(
         ),
         **{f"expert_strides.{name}": "q" for name in _EXPERT_STRIDES},
         "partial_sums": "P",
-        "partial_sum_width": "I",
+        **dict.fromkeys(("partial_sum_width", "decode_units", "decode_unit_slabs"), "I"),
     },
 )
 

@@ -94,7 +94,7 @@ def _check_operands(form: Form, group: Group, first: Group) -> None:
                 f"a{label} has dtype {a.dtype}; it must be an NVFP4Tensor, float16 or bfloat16. "
                 "Cast it, quantize it, or wrap packed bytes in NVFP4Tensor."
             )
-        _check_element_alignment(f"a{label}", a)
+        check_element_alignment(f"a{label}", a)
     if group.activation_type != first.activation_type:
         raise TypeError(
             f"a{label} is {group.activation_type} and a{first.label} is {first.activation_type}; "
@@ -123,7 +123,7 @@ def _check_sizes(problem: Problem, sizes: View) -> None:
     if sizes.shape != (length,):
         remedy = "Start it with 0." if problem.form == Form.OFFSETS else "Give one for each expert."
         raise ValueError(f"{name} has shape {sizes.shape}; {experts} experts need ({length},). {remedy}")
-    _check_element_alignment(name, sizes)
+    check_element_alignment(name, sizes)
 
 
 def _output_type(problem: Problem) -> str:
@@ -145,7 +145,7 @@ def _check_scalar(name: str, scalar: Scalar, experts: int | None) -> None:
     if scalar.size != 1 and (scalar.size != experts or max(scalar.shape) != experts):
         rule = "one value" if experts is None else f"one value, or one for each of {experts} experts"
         raise ValueError(f"{name} has shape {scalar.shape}; it must hold {rule}. Reshape or slice it.")
-    _check_element_alignment(name, scalar)
+    check_element_alignment(name, scalar)
     if any(size > 1 and abs(stride) > LARGEST_SIZE for size, stride in zip(*scalar[-2:], strict=True)):
         raise ValueError(f"{name} has strides {scalar.strides}; they must be under 2 GiB. Copy it.")
 
@@ -162,7 +162,7 @@ def _check_bias(group: Group, bias: View, experts: int | None) -> None:
             f"{name} has shape {bias.shape}; it must be {' or '.join(map(str, shapes))}, "
             "one value for each row of b. Reshape it."
         )
-    _check_element_alignment(name, bias)
+    check_element_alignment(name, bias)
 
 
 def _check_output(group: Group, out: View, out_type: str) -> None:
@@ -176,10 +176,10 @@ def _check_output(group: Group, out: View, out_type: str) -> None:
         )
     if out.shape != group.out_shape:
         raise ValueError(f"{name} has shape {out.shape}; the product is {group.out_shape}. Pass that shape.")
-    _check_element_alignment(name, out)
+    check_element_alignment(name, out)
 
 
-def _check_element_alignment(name: str, view: View) -> None:
+def check_element_alignment(name: str, view: View) -> None:
     steps = (
         view.offset,
         *(stride for size, stride in zip(view.shape, view.strides, strict=True) if size > 1),

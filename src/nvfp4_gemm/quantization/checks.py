@@ -11,7 +11,7 @@ from nvfp4_gemm import formats
 from nvfp4_gemm.arguments import factor, host_sizes
 from nvfp4_gemm.planning.overlap import Region, refuse_overlap, refuse_self_overlap
 from nvfp4_gemm.planning.problem import FLOAT_TYPES, SCALE_K
-from nvfp4_gemm.planning.validation import SCALE_LAYOUTS, _check_element_alignment
+from nvfp4_gemm.planning.validation import SCALE_LAYOUTS, check_element_alignment
 from nvfp4_gemm.planning.views import View
 from nvfp4_gemm.runtime.arrays import Array, Shape, as_array
 from nvfp4_gemm.tensor import NVFP4Tensor
@@ -159,7 +159,7 @@ def _absolute_view(array: Array) -> View:
 
 def _check_device_alignment(name: str, array: Array) -> None:
     if array.place is not None:
-        _check_element_alignment(name, _absolute_view(array))
+        check_element_alignment(name, _absolute_view(array))
 
 
 def _equal_on_host(left: float | Array, right: float | Array) -> bool:

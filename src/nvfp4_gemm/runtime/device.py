@@ -115,8 +115,8 @@ class Device(ABC):
         return launch_all
 
     def new_counters(self, allocate: Callable[[int, Stream], Buffer], stream: Stream) -> Buffer:
-        """Return a zeroed word for each SM. Every kernel that uses them leaves them zero."""
-        counters = allocate(4 * self.facts.sm_count, stream)
+        """Return two zeroed words for each SM, and a few more. Every kernel that uses them leaves them zero."""
+        counters = allocate(8 * (self.facts.sm_count + 1), stream)
         self.zero(counters.address, counters.nbytes, stream)
         return counters
 

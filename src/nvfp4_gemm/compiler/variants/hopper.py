@@ -2,7 +2,6 @@
 
 from nvfp4_gemm.compiler.variants.variant import TABLE_BYTES, Variant
 
-# Short of the most there is, so that a CTA of the activation decoder fits on the same SM.
 _HOPPER_SHARED_BYTES = 230400
 
 

@@ -22,10 +22,10 @@ __device__ __forceinline__ void prefetch_weights(const TensorMap* maps, u32 k, u
   }
 }
 
-// One warp, for listed groups whose table is in the parameters. The host puts in `first_decode_unit` how many
+// One warp, for listed groups whose table is in the parameters. The host puts in `first_unit` how many
 // tiles it expects before each group, so memory can work while the scheduler does. A wrong guess changes no result.
 __device__ __forceinline__ void prefetch_expected_tile(const Problem& problem, u32 worker) {
-  const auto first_tile = [&](u32 group) { return problem.record(group).first_decode_unit; };
+  const auto first_tile = [&](u32 group) { return problem.record(group).first_unit; };
   const u32 group = find_entry(problem.group_count, worker, first_tile);
   const Group& record = problem.record(group);
   const u32 panel = (worker - first_tile(group)) % ceil_div(record.rows, BlackwellPolicy::kTileRows);

@@ -8,7 +8,8 @@
 //   1      loads this CTA's 128 weight rows and their scales, 256 k to a stage
 //   2      loads activations, 64 to 256 k to a stage, multicast to both CTAs
 //   3      passes on to other CTAs that the math warps have finished a tile
-//   4-11   two math warpgroups of 64 rows each: decode, multiply, store
+//   4-11   two math warpgroups of 64 rows each: decode weights, multiply, store.
+//          If the activations are NVFP4, they first decode a share of those (decode_phase.cuh)
 //
 //   shared memory (Storage)
 //   72 KiB   weight ring, four stages
@@ -19,10 +20,11 @@
 //   barrier                arrivals                            waited on by
 //   weights_loaded[s]      warp 1, and the bytes               math warps
 //   weights_read[s]        8: this CTA's math warps            warp 1
-//   activations_loaded[s]  warp 2, and the bytes of both CTAs  math warps
+//   activations_loaded[s]  warp 2 of both CTAs, and the bytes  math warps
 //   activations_read[s]    16: the math warps of both CTAs     warp 2
 //   tile_wanted            warp 1, near the end of a tile      warp 0
 //   sums_stored            8: this CTA's math warps            warp 3
+//   activations_decoded    warp 4, once all CTAs' shares are   warps 2 and 3
 //   queue                  see tile_queue.cuh
 //
 // Before it exits, a CTA waits for every arrival that its peer still owes it.
@@ -38,9 +40,7 @@ using Decoder = Bfloat16Decoder;
 using Decoder = Float16Decoder;
 #endif
 
-// The launch leaves 32 registers for 128 threads, so that a CTA of the activation decoder fits beside this one.
-constexpr u32 kLaunchRegisters = 160, kProducerRegisters = 64, kMathRegisters = 208;
-static_assert(kProducerRegisters + 2 * kMathRegisters == 3 * kLaunchRegisters);
+constexpr u32 kProducerRegisters = 56, kMathRegisters = 224;
 
 __device__ __forceinline__ void compute_tiles(const Problem& problem, Storage& storage) {
   const u32 thread = threadIdx.x - 128;
@@ -76,12 +76,13 @@ __device__ __forceinline__ void compute_tiles(const Problem& problem, Storage& s
 // One thread takes tens of cycles for each barrier, so the math warps share them.
 __device__ __forceinline__ void init_barriers(Storage& storage, u32 math_warp) {
   static_assert(kActivationSlots == kMathWarps && kWeightStages + decltype(Storage::queue)::kSlots == kMathWarps);
-  barrier_init(shared_address(&storage.activations_loaded[math_warp]), 1);
+  barrier_init(shared_address(&storage.activations_loaded[math_warp]), kCtas);
   barrier_init(shared_address(&storage.activations_read[math_warp]), kCtas * kMathWarps);
   if (math_warp < kWeightStages) {
     barrier_init(shared_address(&storage.weights_loaded[math_warp]), 1);
     barrier_init(shared_address(&storage.weights_read[math_warp]), kMathWarps);
     if (math_warp == 0) barrier_init(shared_address(&storage.tile_wanted), 1);
+    if (math_warp == 2) barrier_init(shared_address(&storage.activations_decoded), 1);
     if (math_warp == 1) barrier_init(shared_address(&storage.sums_stored), kMathWarps);
   } else {
     storage.queue.init_slot(math_warp - kWeightStages, kMathWarps + 3);
@@ -89,7 +90,7 @@ __device__ __forceinline__ void init_barriers(Storage& storage, u32 math_warp) {
   fence_barrier_init();
 }
 
-extern "C" __global__ void __maxnreg__(kLaunchRegisters)
+extern "C" __global__ void __launch_bounds__(HopperPolicy::kThreads, 1)
     hopper_gemm(const __grid_constant__ Arguments<TABLE_BYTES> arguments) {
   Sums::declare();
   extern __shared__ __align__(1024) u8 shared[];
@@ -101,7 +102,8 @@ extern "C" __global__ void __maxnreg__(kLaunchRegisters)
   if (warp >= 4 && elect_one()) init_barriers(storage, warp - 4);
   __syncwarp();
   cluster_arrive_relaxed();
-  if (!problem.decoded && (problem.table || problem.sizes)) wait_for_previous_kernel();  // see await_start
+  // What is in the parameters can be scheduled while the previous kernel ends. What is in memory cannot.
+  if (problem.table || problem.sizes) wait_for_previous_kernel();
   let_next_kernel_start();
   const bool schedules = warp == 0 && cluster_rank() == 0;
   if (schedules && lane_index() < problem.group_count) prefetch_line(&problem.record(lane_index()).weights);
@@ -112,7 +114,7 @@ extern "C" __global__ void __maxnreg__(kLaunchRegisters)
     if (schedules) {
       schedule_tiles(problem, storage, scheduler);
     } else {
-      await_start(problem);
+      await_start();
       if (elect_one()) {
         if (warp == 1) load_weights(problem, storage);
         if (warp == 2) load_activations(problem, storage);
@@ -120,8 +122,9 @@ extern "C" __global__ void __maxnreg__(kLaunchRegisters)
       }
     }
   } else {
+    await_start();
+    if (problem.decoded) DecodePhase(problem, storage).run(warp - 4);
     grow_registers<kMathRegisters>();
-    await_start(problem);
     compute_tiles(problem, storage);
   }
 }

@@ -44,7 +44,7 @@ class Multiplier {
   __device__ __forceinline__ void multiply_blocks_at(Fragments& even, u32 slab, u32 end_slab) {
     constexpr u32 kStageSlabs = ActivationRing::stage_slabs(kWidth), kStageBytes = ActivationRing::stage_bytes(kWidth);
     constexpr u32 kStages = ActivationRing::stages(kWidth);
-    constexpr u32 kTurnSlabs = PREPARED && kStageSlabs > 1 ? kBlockSlabs : kBlockSlabs / 2;
+    constexpr u32 kTurnSlabs = PREPARED && kWidth <= 80 ? kBlockSlabs : kBlockSlabs / 2;
     Fragments odd;
 #pragma unroll 1
     do {

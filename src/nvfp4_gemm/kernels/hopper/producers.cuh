@@ -1,14 +1,11 @@
 // The four warps that serve the math warps. The scheduler works as a whole warp, and the others as one thread.
 #pragma once
-#include "hopper/storage.cuh"
+#include "hopper/decode_phase.cuh"
 
 // Every warp calls this once, before it touches a barrier or an array.
-//
-// The activation decoder lets this kernel start only once all earlier work has ended. Its own output
-// is then the one thing still to wait for, and the warp that loads it does so.
-__device__ __forceinline__ void await_start(const Problem& problem) {
+__device__ __forceinline__ void await_start() {
   cluster_wait();
-  if (!problem.decoded) wait_for_previous_kernel();
+  wait_for_previous_kernel();
 }
 
 __device__ __forceinline__ Tile describe_tile(const Problem& problem, const Assignment& assignment) {
@@ -45,15 +42,11 @@ __device__ __forceinline__ void schedule_tiles(const Problem& problem, Storage& 
     const bool has_tile = scheduler.next(assignment);
     Tile tile{};
     if (has_tile) tile = describe_tile(problem, assignment);
-    if (turn == 0) await_start(problem);
-    if (tile.first_slab > 0) {
-      wait_for_previous_kernel();  // another thread's GEMM on this stream may have come between, on these counters
-      if (!SumHandOver::await(problem, blockIdx.x / kCtas)) tile.first_slab = 0;
-    }
+    if (turn == 0) await_start();
+    if (tile.first_slab > 0 && !SumHandOver::await(problem, blockIdx.x / kCtas)) tile.first_slab = 0;
     storage.queue.announce(turn, tile);
     if (!has_tile) return storage.queue.drain(turn);
     storage.queue.describe(turn, load_destination(problem, assignment.group, assignment.first_token));
-    if (turn == 0) wait_for_previous_kernel();  // likewise, before a claim
     barrier_wait(shared_address(&storage.tile_wanted), turn % 2);
   }
 }
@@ -107,6 +100,7 @@ __device__ __forceinline__ void load_weights(const Problem& problem, Storage& st
 // Both CTAs need the same tokens. They take turns to fetch a whole slab and multicast it.
 __device__ __forceinline__ void load_activations(const Problem& problem, Storage& storage) {
   const u32 loaded_barriers = opaque(shared_address(storage.activations_loaded));
+  const u32 peer_loaded_barriers = opaque(in_cta(loaded_barriers, cluster_rank() ^ 1));
   const u32 read_barriers = opaque(shared_address(storage.activations_read));
   ActivationRing ring;
   const auto drain = [&] {
@@ -120,7 +114,10 @@ __device__ __forceinline__ void load_activations(const Problem& problem, Storage
       if (problem.table) acquire_tensor_map(map);
       prefetch_tensor_map(map);
     }
-    if (turn == 0) wait_for_previous_kernel();
+    if (turn == 0 && problem.decoded) {
+      barrier_wait(shared_address(&storage.activations_decoded), 0);
+      fence_async_proxy_global();
+    }
     if (tile.tokens == 0) return drain();
     storage.queue.finish(turn);
     if (tile.first_slab == tile.end_slab) continue;
@@ -140,6 +137,7 @@ __device__ __forceinline__ void load_activations(const Problem& problem, Storage
       const u32 stage_end = min(slab + stage_slabs, tile.end_slab), loaded = loaded_barriers + 8 * ring.slot;
       barrier_wait(read_barriers + 8 * ring.slot, ring.parity() ^ 1);
       barrier_arrive_expecting(loaded, (stage_end - slab) * loaded_tokens * kTokenBytes);
+      remote_barrier_arrive(peer_loaded_barriers + 8 * ring.slot);  // even with no slab to fetch, so neither runs ahead
 #pragma unroll 1
       for (; own_slab < stage_end; own_slab += kCtas) {
         const u32 buffer = first_stage + ring.slot * stage_bytes + (own_slab - slab) * slab_bytes;
@@ -157,6 +155,10 @@ __device__ __forceinline__ void load_activations(const Problem& problem, Storage
 
 // Does the device-wide fences that the math warps would otherwise wait for.
 __device__ __forceinline__ void release_tiles(const Problem& problem, Storage& storage) {
+  if (problem.decoded) {
+    barrier_wait(shared_address(&storage.activations_decoded), 0);
+    DecodePhase(problem, storage).leave();
+  }
   for (u32 turn = 0;; ++turn) {
     const Tile& tile = storage.queue.await_tile(turn);
     if (tile.tokens == 0) return;

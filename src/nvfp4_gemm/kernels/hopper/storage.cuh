@@ -16,6 +16,8 @@ constexpr u32 kActivationSlots = 8;
 constexpr u32 kActivationRingBytes = 135 * 1024;
 constexpr u32 kBoxTokens = 16;
 constexpr u32 kStagedTokens = 64;
+constexpr u32 kDecodeUnitTokens = 4;  // a warp's
+constexpr u32 kStoreBarriers = 1, kMathBarrier = 3;  // named barriers: one for each math warpgroup, and one for both
 
 // Costs count the time in which the tensor cores multiply one token by 128 rows and 256 k: 16 cycles.
 struct HopperPolicy {
@@ -60,7 +62,8 @@ struct Storage {
   TileQueue<Tile, kCtas> queue;
   u64 weights_loaded[kWeightStages], weights_read[kWeightStages];
   u64 activations_loaded[kActivationSlots], activations_read[kActivationSlots];
-  u64 tile_wanted, sums_stored;
+  u64 tile_wanted, sums_stored, activations_decoded;
+  u32 free_share;
   ScheduleStorage<HopperPolicy> schedule;
 };
 static_assert(kWeightStageBytes % 1024 == 0 && kActivationRingBytes % 1024 == 0, "the swizzle repeats at 1 KiB");

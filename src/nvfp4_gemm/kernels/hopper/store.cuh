@@ -105,7 +105,7 @@ __device__ __forceinline__ void store_tile(float shrink, const Tile& tile, const
   if (!destination.takes_wide_stores(type) || rows % 8)
     store_elements(results, destination.row_stride, type);
   else if (type == kFloat16)
-    store_lines<kFloat16>(results, buffer, 1 + warpgroup, thread);
+    store_lines<kFloat16>(results, buffer, kStoreBarriers + warpgroup, thread);
   else
-    store_lines<kBfloat16>(results, buffer, 1 + warpgroup, thread);
+    store_lines<kBfloat16>(results, buffer, kStoreBarriers + warpgroup, thread);
 }

@@ -22,11 +22,6 @@
 #include "portable/multiply.cuh"
 #include "portable/store.cuh"
 
-// This kernel has no tensor maps, so the two fields that would name them hold the halves of a stride.
-__device__ __forceinline__ i64 raw_row_stride(const Group& record) {
-  return u64(record.activation_map) << 32 | record.weight_map;
-}
-
 __device__ __forceinline__ Tile describe_tile(const Problem& problem, const Assignment& assignment) {
   const Group& record = problem.record(assignment.group);
   const ExpertStrides& strides = problem.expert_strides;
@@ -40,7 +35,7 @@ __device__ __forceinline__ Tile describe_tile(const Problem& problem, const Assi
     tile.weights += first_atom * kPieceBytes;
     tile.weight_scales = tile.weights + kPieceDataBytes;
   } else {
-    tile.row_stride = raw_row_stride(record);
+    tile.row_stride = record.weight_stride;
     tile.weights += tile.row_stride * assignment.first_row;
     tile.weight_scales = record.weight_scales + strides.weight_scales * expert + first_atom * kAtomBytes;
   }

@@ -57,14 +57,22 @@ class Loader {
     weights_ += kSlabs * kPieceBytes;
   }
 
-  // A row may end in the middle of a copy.
   __device__ __forceinline__ void load_raw(u32 stage) {
-    const u32 bytes = min(max(k_left_ / 2 - i32(raw_word() * kCopyBytes), 0), i32(kCopyBytes));
+    constexpr u32 kHalf = kCopyBytes / 2;
+    const i32 bytes_left = k_left_ / 2 - i32(raw_word() * kCopyBytes);
     const u32 first = stage + raw_offset<kSlabs>(raw_row(), raw_word());
     u64 source = weights_;
+    if (bytes_left == kHalf) {  // the rows end in the middle of this word
+#pragma unroll 1
+      for (u32 row = 0; row < kAtomRows; row += kPassRows, source += row_stride_ * kPassRows) {
+        copy_half_async_or_zero(first + row * kSlabs * kRawRowBytes, source, i32(row) < rows_left_);
+        copy_half_async_or_zero(first + row * kSlabs * kRawRowBytes + kHalf, source, false);
+      }
+    } else {
 #pragma unroll
-    for (u32 row = 0; row < kAtomRows; row += kPassRows, source = opaque(source + row_stride_ * kPassRows))
-      copy_async(first + row * kSlabs * kRawRowBytes, source, i32(row) < rows_left_ ? bytes : 0);
+      for (u32 row = 0; row < kAtomRows; row += kPassRows, source = opaque(source + row_stride_ * kPassRows))
+        copy_async_or_zero(first + row * kSlabs * kRawRowBytes, source, bytes_left > 0 && i32(row) < rows_left_);
+    }
     weights_ += kSlabs * kRawRowBytes;
   }
 

@@ -1,19 +1,20 @@
-// cp.async: copies of 16 bytes from global to shared memory, which a thread waits for in groups.
+// cp.async: copies from global to shared memory, which a thread waits for in groups.
 //
 // They take no eviction policy: given one, ptxas 13.0 can encode the descriptor in an odd uniform register.
 #pragma once
 #include "integers.cuh"
 
-// Reads the first `bytes` and fills the rest with zeros. With none to read, `source` may be any aligned number.
-__device__ __forceinline__ void copy_async(u32 destination, u64 source, u32 bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(bytes)
-               : "memory");
-}
-
-// The same for all 16 bytes or none. A size in a register costs several more instructions than a predicate.
+// Copies 16 bytes, or writes zeros, in which case `source` may be any aligned number.
 __device__ __forceinline__ void copy_async_or_zero(u32 destination, u64 source, bool reads) {
   asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(
                    destination),
+               "l"(source), "r"(u32(reads))
+               : "memory");
+}
+
+// The same for 8 bytes. A 16-byte copy with a source size of 8 would do, but memcheck counts all 16 as read.
+__device__ __forceinline__ void copy_half_async_or_zero(u32 destination, u64 source, bool reads) {
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 8, p; }" ::"r"(destination),
                "l"(source), "r"(u32(reads))
                : "memory");
 }

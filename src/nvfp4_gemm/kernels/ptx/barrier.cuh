@@ -83,8 +83,14 @@ __device__ __forceinline__ void named_barrier_sync(u32 id, u32 threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-__device__ __forceinline__ void named_barrier_arrive(u32 id, u32 threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+// The same, and tells whether `holds` in any of the threads.
+__device__ __forceinline__ bool named_barrier_any(u32 id, u32 threads, bool holds) {
+  u32 any;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(any)
+               : "r"(id), "r"(threads), "r"(u32(holds))
+               : "memory");
+  return any;
 }
 
 // Orders nothing but what `fence_barrier_init` fenced, and so skips a device-wide memory fence.

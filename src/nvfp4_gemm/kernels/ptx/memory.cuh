@@ -67,10 +67,20 @@ __device__ __forceinline__ void count_release(u32* address, u32 last) {
   asm volatile("red.release.gpu.global.inc.u32 [%0], %1;" ::"l"(address), "r"(last) : "memory");
 }
 
+// The same, ordered both ways. Returns the count before.
+__device__ __forceinline__ u32 count_in_order(u32* address, u32 last) {
+  u32 before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(address), "r"(last) : "memory");
+  return before;
+}
+
 __device__ __forceinline__ void fence_cluster() { asm volatile("fence.acq_rel.cluster;" ::: "memory"); }
 
 // Orders this thread's ordinary shared accesses before later ones by TMA or the tensor cores.
 __device__ __forceinline__ void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// The same for the global writes that this thread has acquired.
+__device__ __forceinline__ void fence_async_proxy_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 // Stops the compiler from computing a whole series of addresses ahead, in registers that are not free.
 __device__ __forceinline__ u64 opaque(u64 address) {
@@ -86,6 +96,8 @@ __device__ __forceinline__ u32 opaque(u32 value) {
 
 // Takes a generic address, so it may point into the parameters.
 __device__ __forceinline__ void prefetch_line(const void* address) { asm volatile("prefetch.L1 [%0];" ::"l"(address)); }
+
+__device__ __forceinline__ void prefetch_to_l2(u64 address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Lets ptxas use global instructions on an address that came out of a table.
 // `__cvta_global_to_generic` would say the same, but NVRTC 13.0 can loop forever on it.
