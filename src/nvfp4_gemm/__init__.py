@@ -20,6 +20,8 @@ from nvfp4_gemm.runtime.driver import CudaError, NoGpuError
 from nvfp4_gemm.simulator import SimulationError, Simulator
 from nvfp4_gemm.tensor import NVFP4Tensor
 
+__version__ = "0.1.0"
+
 __all__ = [
     "CudaError",
     "NVFP4Tensor",

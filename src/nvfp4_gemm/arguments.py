@@ -26,14 +26,19 @@ def float_type(dtype: Any, name: str) -> str:
     return text
 
 
-def float_array(value: Any, name: str) -> Array:
-    """Describe an array of real numbers. On the host, a list or a wider type is copied to float32."""
+def _numbers(value: Any, name: str) -> Array:
+    """Describe an array, or a list as an array."""
     if not is_array(value):
         try:
             value = np.asarray(value)
         except (TypeError, ValueError) as error:
             raise TypeError(f"{name} cannot be read as numbers ({error}). Pass one array.") from error
-    array = as_array(value, name)
+    return as_array(value, name)
+
+
+def float_array(value: Any, name: str) -> Array:
+    """Describe an array of real numbers. On the host, a list or a wider type is copied to float32."""
+    array = _numbers(value, name)
     if not array.dtype.startswith(_REAL_TYPES) or array.item_bytes == 1:
         raise TypeError(f"{name} has dtype {array.dtype}; it must hold real numbers. Pass float32 values.")
     if array.place is None and array.dtype not in FLOAT_TYPES:
@@ -47,6 +52,8 @@ def factor(value: Any, name: str) -> float | Array:
         return 1.0
     if isinstance(value, float | numbers.Real) and not isinstance(value, bool):
         return float(value)
+    if isinstance(value, str | bytes):
+        raise TypeError(f"{name}={value!r} is text; it must hold real numbers. Pass a float.")
     array = float_array(value, name)
     if array.place is None and array.dtype != "float32":
         return converted(array, "float32")
@@ -62,7 +69,7 @@ def one_for_each(values: Any, name: str, count: int) -> Sequence[Any]:
     if not isinstance(values, list | tuple):
         raise TypeError(
             f"{name} is a {type(values).__name__}; it must be a list with one entry for each group. "
-            "Wrap a single one in [ ]."
+            "Wrap a single one in [ ], or split a stack with list()."
         )
     if len(values) != count:
         raise ValueError(
@@ -73,7 +80,9 @@ def one_for_each(values: Any, name: str, count: int) -> Sequence[Any]:
 
 def host_sizes(values: Any, name: str, most: int, rises: bool) -> Array:
     """Describe offsets or counts. Those on the host are checked, and copied to int32 if they are not."""
-    array = as_array(values if is_array(values) else np.asarray(values), name)
+    if values is None:
+        raise TypeError(f"{name} is None; it must hold integers. Pass an int32 array, or a list.")
+    array = _numbers(values, name)
     if array.place is not None:
         return array
     if not array.dtype.startswith(("int", "uint")) and 0 not in array.shape:
@@ -84,10 +93,10 @@ def host_sizes(values: Any, name: str, most: int, rises: bool) -> Array:
     narrow = array if array.dtype == "int32" else converted(array, "int32")
     convert = narrow.refresh
 
-    def refresh() -> None:
+    def refresh(name: str) -> None:
         _check_sizes(sizes, name, most, rises)
         if convert is not None:
-            convert()
+            convert(name)
 
     _check_sizes(sizes, name, most, rises)
     narrow.refresh = refresh

@@ -1,5 +1,6 @@
 """Runs recipes: gathers a call's arrays, finds their device, and binds symbolic addresses to real ones."""
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,7 +14,7 @@ from nvfp4_gemm.runtime.arrays import Array, numpy_dtype, row_major_strides
 from nvfp4_gemm.runtime.cuda import cuda_device
 from nvfp4_gemm.runtime.device import TENSOR_MAP_BYTES, BoundLaunch, Buffer, Device, Stream, TensorMapSpec
 
-DeviceLike: TypeAlias = Device | int | cupy.cuda.Device | None
+DeviceLike: TypeAlias = Device | int | str | cupy.cuda.Device | None
 
 
 def find_device(requested: Any, place: int | Device | None = None, name: str = "") -> Device:
@@ -26,6 +27,8 @@ def find_device(requested: Any, place: int | Device | None = None, name: str = "
         device = cuda_device(requested.id)
     elif isinstance(requested, int | np.integer) and not isinstance(requested, bool):
         device = cuda_device(int(requested))
+    elif named := re.fullmatch(r"cuda(?::(\d+))?", str(requested)):  # torch's devices, and their names
+        return find_device(int(named[1]) if named[1] else None, place, name)
     else:
         raise TypeError(f"device={requested!r} is not a device. Pass a GPU's number, or a Simulator.")
     if place is not None and place != place_of(device):
@@ -63,6 +66,7 @@ class HostArray(NamedTuple):
     array: Array
     copy: View  # the layout of its copy on the device
     is_output: bool
+    name: str
 
 
 class Arrays:
@@ -84,7 +88,7 @@ class Arrays:
         if array.place is None:
             strides = row_major_strides(array.shape, array.item_bytes, pitch_multiple)
             view = View(slot, 0, array.dtype, array.item_bytes, array.shape, strides)
-            self.on_host.append(HostArray(array, view, is_output))
+            self.on_host.append(HostArray(array, view, is_output, name))
             self.bases.append(array.address)
             return view
         if array.place != self.place:
@@ -105,9 +109,9 @@ class Arrays:
         return find_device(requested, self.place, self._first_name)
 
     def refresh(self) -> None:
-        for array, _, _ in self.on_host:
+        for array, _, _, name in self.on_host:
             if array.refresh is not None:
-                array.refresh()
+                array.refresh(name)
 
     def await_producers(self, device: Device, stream: Stream) -> None:
         for array in self._on_device:
@@ -157,7 +161,7 @@ class HostCopies:
         self._arrays = arrays
         self._device = device
         self._copied = [entry for entry in arrays.on_host if entry.copy.size]
-        for _, view, _ in self._copied:
+        for _, view, *_ in self._copied:
             self.buffers.append(allocate(_dense_bytes(view.shape, view.strides, view.item_bytes)))
             self.bases[view.slot] = self.buffers[-1].address
 
@@ -166,11 +170,11 @@ class HostCopies:
         if any(entry.is_output for entry in self._copied):
             refuse_capture(self._device, stream, "a call whose results go to the host", "Pass device arrays.")
         self._arrays.refresh()
-        for array, view, _ in self._copied:
+        for array, view, *_ in self._copied:
             self._device.write(self.bases[view.slot], _laid_out(array.on_host(), view), stream)
 
     def download(self, stream: Stream) -> None:
-        for array, view, is_output in self._copied:
+        for array, view, is_output, _ in self._copied:
             if is_output:
                 host = array.on_host()
                 contents = self._device.read(self.bases[view.slot], host.nbytes, stream)

@@ -1,18 +1,15 @@
 """The grouped GEMM, in its three forms. Each computes `alpha * global_a * global_b * (A @ B.T) + bias`."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from nvfp4_gemm.arguments import add_factor, factor, float_array, float_type, host_sizes, one_for_each
-from nvfp4_gemm.execution import Arrays, DeviceLike
-from nvfp4_gemm.plan import Call, Plan
+from nvfp4_gemm.calls import listed_call, operand_facts, stacked_call
+from nvfp4_gemm.execution import DeviceLike
+from nvfp4_gemm.plan import Plan
 from nvfp4_gemm.planning.kernels import refusal
-from nvfp4_gemm.planning.problem import Form, Group, Problem, Scalar
-from nvfp4_gemm.planning.validation import LARGEST_SIZE, completed
+from nvfp4_gemm.planning.problem import Form
 from nvfp4_gemm.prepared import PreparedWeights
 from nvfp4_gemm.repeats import run_stacked
-from nvfp4_gemm.runtime.arrays import as_array
 from nvfp4_gemm.tensor import NVFP4Tensor
 
 Weights = NVFP4Tensor | PreparedWeights
@@ -59,7 +56,7 @@ def grouped_gemm(
         The results `[M_i, N_i]`: `out`, or new arrays. Those are NumPy's if the activations are on the host,
         and otherwise CuPy's.
     """
-    return _listed_call(a_list, b_list, out, out_dtype, alpha, bias, kernel, device).run(stream)
+    return listed_call(a_list, b_list, out, out_dtype, alpha, bias, kernel, device).run(stream)
 
 
 def plan_grouped_gemm(
@@ -75,7 +72,7 @@ def plan_grouped_gemm(
     stream: Any = None,
 ) -> Plan:
     """Do all that `grouped_gemm` does before it launches. `stream` is used, and waited for, only now."""
-    return Plan(_listed_call(a_list, b_list, out, out_dtype, alpha, bias, kernel, device), stream)
+    return Plan(listed_call(a_list, b_list, out, out_dtype, alpha, bias, kernel, device), stream)
 
 
 def expert_gemm(
@@ -98,7 +95,7 @@ def expert_gemm(
     expert, and `bias` is `[E, N]` or `[N]`. The other arguments are those of `grouped_gemm`.
     """
     arguments = Form.OFFSETS, alpha, a, b, out, bias, offsets, out_dtype, kernel, device
-    return run_stacked(_stacked_call, arguments, out, stream)
+    return run_stacked(stacked_call, arguments, out, stream)
 
 
 def plan_expert_gemm(
@@ -116,7 +113,7 @@ def plan_expert_gemm(
 ) -> Plan:
     """Plan `expert_gemm`. Each run follows the current offsets."""
     return Plan(
-        _stacked_call(Form.OFFSETS, alpha, a, b, out, bias, offsets, out_dtype, kernel, device), stream
+        stacked_call(Form.OFFSETS, alpha, a, b, out, bias, offsets, out_dtype, kernel, device), stream
     )
 
 
@@ -139,7 +136,7 @@ def masked_gemm(
     left alone in the result. The other arguments are those of `expert_gemm`.
     """
     arguments = Form.COUNTS, alpha, a, b, out, bias, counts, out_dtype, kernel, device
-    return run_stacked(_stacked_call, arguments, out, stream)
+    return run_stacked(stacked_call, arguments, out, stream)
 
 
 def plan_masked_gemm(
@@ -156,7 +153,7 @@ def plan_masked_gemm(
     stream: Any = None,
 ) -> Plan:
     """Plan `masked_gemm`. Each run follows the current counts."""
-    return Plan(_stacked_call(Form.COUNTS, alpha, a, b, out, bias, counts, out_dtype, kernel, device), stream)
+    return Plan(stacked_call(Form.COUNTS, alpha, a, b, out, bias, counts, out_dtype, kernel, device), stream)
 
 
 class Support(NamedTuple):
@@ -171,109 +168,7 @@ class Support(NamedTuple):
 def supports(kernel: str, a: Any, b: Any, *, device: DeviceLike = None) -> Support:
     """Tell whether a kernel can multiply these operands, without compiling or launching anything.
 
-    `a` and `b` are the first two arguments of any form. Invalid operands raise, as they do in a call.
+    `a` and `b` are the first two arguments of any form, or two matrices. Invalid operands raise.
     """
-    arrays = Arrays()
-    if isinstance(a, list | tuple):
-        form, groups = Form.LISTED, _listed_groups(arrays, a, b, None, None, None, device)
-    else:
-        groups = (_group(arrays, "", a, b, None, 1.0, None, device),)
-        form = Form.COUNTS if len(groups[0].a.shape) == 3 else Form.OFFSETS
-    completed(Problem(form, groups, None, None, kernel, len(arrays.bases)))
-    return Support(
-        refusal(kernel, arrays.device(device).facts, groups[0].activation_type if groups else "nvfp4")
-    )
-
-
-def _listed_call(
-    a_list: Any, b_list: Any, out: Any, out_dtype: Any, alpha: Any, bias: Any, kernel: Any, device: DeviceLike
-) -> Call:
-    arrays = Arrays()
-    groups = _listed_groups(arrays, a_list, b_list, out, alpha, bias, device)
-    problem = _problem(Form.LISTED, groups, None, out_dtype, kernel, arrays)
-    return Call(problem, arrays, None if out is None else list(out), device)
-
-
-def _listed_groups(
-    arrays: Arrays, a_list: Any, b_list: Any, out: Any, alpha: Any, bias: Any, device: DeviceLike
-) -> tuple[Group, ...]:
-    count = len(a_list) if isinstance(a_list, list | tuple) else 0
-    one_for_each(a_list, "a_list", count)
-    one_for_each(b_list, "b_list", count)
-    outs = [None] * count if out is None else one_for_each(out, "out", count)
-    if out is not None and any(entry is None for entry in outs):
-        raise TypeError("out holds None; it must have an array for every group. Omit it for new arrays.")
-    biases = [None] * count if bias is None else one_for_each(bias, "bias", count)
-    alphas = _listed_alphas(arrays, alpha, count)
-    return tuple(
-        [
-            _group(arrays, f"[{i}]", a_list[i], b_list[i], outs[i], alphas[i], biases[i], device)
-            for i in range(count)
-        ]
-    )
-
-
-def _listed_alphas(arrays: Arrays, alpha: Any, count: int) -> list[Scalar]:
-    if isinstance(alpha, list | tuple):
-        entries = enumerate(one_for_each(alpha, "alpha", count))
-        return [add_factor(arrays, factor(entry, f"alpha[{i}]"), f"alpha[{i}]") for i, entry in entries]
-    shared = add_factor(arrays, factor(alpha, "alpha"), "alpha")
-    if isinstance(shared, float) or math.prod(shared.shape) == 1:
-        return [shared] * count
-    if shared.shape != (count,):
-        raise ValueError(
-            f"alpha has shape {shared.shape}; it must be one value, or ({count},) for {count} groups."
-        )
-    return [shared.at(i) for i in range(count)]
-
-
-def _stacked_call(
-    form: Form,
-    alpha: Any,
-    a: Any,
-    b: Any,
-    out: Any,
-    bias: Any,
-    sizes: Any,
-    out_dtype: Any,
-    kernel: Any,
-    device: DeviceLike,
-) -> Call:
-    arrays = Arrays()
-    group = _group(arrays, "", a, b, out, add_factor(arrays, factor(alpha, "alpha"), "alpha"), bias, device)
-    name = "offsets" if form == Form.OFFSETS else "counts"
-    tokens = group.tokens if len(group.a.shape) > 1 else LARGEST_SIZE  # planning refuses the shape
-    sizes_view = arrays.add(host_sizes(sizes, name, tokens, rises=form == Form.OFFSETS), name)
-    return Call(_problem(form, (group,), sizes_view, out_dtype, kernel, arrays), arrays, out, device)
-
-
-def _group(
-    arrays: Arrays, label: str, a: Any, b: Any, out: Any, alpha: Scalar, bias: Any, device: DeviceLike
-) -> Group:
-    a_name, b_name = "a" + label, "b" + label
-    if isinstance(b, PreparedWeights):
-        b = b._for_device(device)
-    elif not isinstance(b, NVFP4Tensor):
-        raise TypeError(
-            f"{b_name} is a {type(b).__name__}; weights must be an NVFP4Tensor. "
-            "Use quantize(), or wrap packed data and scales in NVFP4Tensor."
-        )
-    if isinstance(a, PreparedWeights):
-        raise TypeError(f"{a_name} is prepared, which only weights can be. Pass the NVFP4Tensor itself.")
-    return Group(
-        label,
-        a._add_to(arrays, a_name) if isinstance(a, NVFP4Tensor) else arrays.add(as_array(a, a_name), a_name),
-        b._add_to(arrays, b_name),
-        None if out is None else arrays.add(as_array(out, "out" + label), "out" + label, is_output=True),
-        alpha,
-        None if bias is None else arrays.add(float_array(bias, "bias" + label), "bias" + label),
-    )
-
-
-def _problem(
-    form: Form, groups: tuple[Group, ...], sizes: Any, out_dtype: Any, kernel: Any, arrays: Arrays
-) -> Problem:
-    if kernel is not None and not isinstance(kernel, str):
-        raise TypeError(f"kernel={kernel!r} must be a kernel's name. Omit it for the default.")
-    out_type = None if out_dtype is None else float_type(out_dtype, "out_dtype")
-    return Problem(form, groups, sizes, out_type, kernel, len(arrays.bases))
+    activation_type, facts = operand_facts(a, b, device)
+    return Support(refusal(kernel, facts, activation_type))

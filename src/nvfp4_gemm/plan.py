@@ -1,6 +1,6 @@
 """A GEMM call on its way to the device: run once, or kept as a plan."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class Call:
         """Results go where the activations are."""
         if self.out is not None:
             return
-        host_slots = {view.slot for _, view, _ in self.arrays.on_host}
+        host_slots = {entry.copy.slot for entry in self.arrays.on_host}
         outputs = []
         for group, view in zip(self.problem.groups, self.planned.new_outputs, strict=True):
             activations = group.a.data if isinstance(group.a, Quantized) else group.a
@@ -58,7 +58,7 @@ def check_overlap(planned: PlannedGemm, arrays: Arrays) -> None:
     if not arrays.on_host:
         return refuse_overlap(planned.regions, arrays.bases)
     # Planning saw the layouts of the host arrays' copies, not their own.
-    on_host = {view.slot: array for array, view, _ in arrays.on_host}
+    on_host = {entry.copy.slot: entry.array for entry in arrays.on_host}
     host_regions: dict[int, Region] = {}
     for region in planned.regions:
         if array := on_host.get(region.slot):
@@ -138,6 +138,14 @@ class Plan:
             if self._has_host_arrays:
                 self._copies.download(resolved)
         return self.out
+
+    def __repr__(self) -> str:
+        return f"Plan(kernel={self.kernel!r}, staged={self.staged}, scratch_bytes={self.scratch_bytes})"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A plan holds device addresses, so it cannot be copied or stored. Plan again instead."
+        )
 
     def __del__(self) -> None:
         # CuPy's pool hands the scratch to the next work on the stream that allocated it.

@@ -1,13 +1,13 @@
 """Weights laid out once, so that no run has to copy them."""
 
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nvfp4_gemm import formats
-from nvfp4_gemm.execution import Arrays, DeviceLike, new_array, refuse_capture, run_once
+from nvfp4_gemm.execution import Arrays, DeviceLike, find_device, new_array, refuse_capture, run_once
 from nvfp4_gemm.formats.fragments import from_fragments
 from nvfp4_gemm.planning.conversion import plan_conversion
 from nvfp4_gemm.planning.kernels import prepared_layout
@@ -61,9 +61,19 @@ class PreparedWeights:
     def __repr__(self) -> str:
         return f"PreparedWeights(shape={self._shape})"
 
-    def prepared(self) -> "PreparedWeights":
-        """Return these weights, so that code which prepares its input takes either kind."""
-        return self
+    def __deepcopy__(self, memo: dict[int, object]) -> "PreparedWeights":
+        return self.to_host().prepared(device=self._device)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "Prepared weights have a private layout and cannot be stored. Store to_host() instead."
+        )
+
+    def prepared(self, *, device: DeviceLike = None, stream: Any = None) -> "PreparedWeights":
+        """Return these weights, or a copy if they are for another device. So code can take either kind."""
+        if device is None or find_device(device) is self._device:
+            return self
+        return self.to_host().prepared(device=device, stream=stream)
 
     def copy_from(self, source: NVFP4Tensor, *, stream: Any = None) -> None:
         """Replace the values and the global scales in place. Plans and captured graphs see the new ones."""
@@ -109,7 +119,16 @@ class PreparedWeights:
         is_elsewhere = (
             isinstance(device, Device) and device.gpu is None and self._device not in (None, device)
         )
-        return self.to_host() if is_elsewhere else self
+        if not is_elsewhere:
+            return self
+        copy = self.to_host()
+
+        def follow(name: str) -> None:
+            for old, new in zip(copy._given[:3], self.to_host()._given[:3], strict=True):
+                old[...] = new
+
+        copy._data.refresh = follow
+        return copy
 
     def _parts(self) -> tuple[Array, ...]:
         """In the order in which `_add_to` gives them slots."""

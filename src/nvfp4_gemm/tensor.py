@@ -56,9 +56,9 @@ class NVFP4Tensor:
         self._check_global_scale()
         if self._scales.place is None:
             check = functools.partial(
-                check_host_scales, "scales", self._scales.on_host(), scale_layout, self._shape
+                check_host_scales, scales=self._scales.on_host(), layout=scale_layout, shape=self._shape
             )
-            check()
+            check("scales")
             self._scales.refresh = check  # they may be written to later
 
     @property
@@ -88,6 +88,11 @@ class NVFP4Tensor:
 
     def __repr__(self) -> str:
         return f"NVFP4Tensor(shape={self._shape}, scale_layout={self._layout!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy must look at the copied arrays, not at these addresses.
+        rebuild = functools.partial(NVFP4Tensor, scale_layout=self._layout, offsets=self.offsets)
+        return rebuild, self._given[:3]
 
     def with_scale_layout(self, scale_layout: str, *, stream: Any = None) -> "NVFP4Tensor":
         """Return the same values with scales in another layout, converted where the scales live.
@@ -122,7 +127,7 @@ class NVFP4Tensor:
 
     def _add_to(self, arrays: Arrays, name: str) -> Quantized:
         data = arrays.add(self._data, name, pitch_multiple=ALIGNMENT)
-        scales = arrays.add(self._scales, name)
+        scales = arrays.add(self._scales, name + ".scales")
         return Quantized(
             self._shape, self._layout, data, scales, add_factor(arrays, self._global_scale, name)
         )

@@ -38,7 +38,7 @@ LISTED = [
     (TypeError, "a[1] is a NoneType", {"a_list": [A, None]}),
     (TypeError, "a[1] has dtype float32", {"a_list": [HALVES, np.ones((4, 32), np.float32)]}),
     (TypeError, "a[1] has dtype uint8", {"a_list": [A, A.data]}),
-    (TypeError, "a[1] has dtype float16 in the other byte order", {"a_list": [HALVES, HALVES.astype(">f2")]}),
+    (TypeError, "a[1] has dtype byte-swapped float16", {"a_list": [HALVES, HALVES.astype(">f2")]}),
     (TypeError, "a[1] is float16 and a[0] is nvfp4", {"a_list": [A, HALVES]}),
     (
         TypeError,
@@ -55,7 +55,7 @@ LISTED = [
     (ValueError, "alpha has 3 entries", {"alpha": [1, 2, 3]}),
     (ValueError, "alpha has shape (3,)", {"alpha": np.ones(3)}),
     (ValueError, "alpha[1] has shape (2,)", {"alpha": [1, np.ones(2)]}),
-    (TypeError, "alpha has dtype str", {"alpha": "2"}),
+    (TypeError, "alpha='2' is text", {"alpha": "2"}),
     (TypeError, "alpha has dtype complex128", {"alpha": 1j}),
     (TypeError, "alpha has dtype bool", {"alpha": True}),
     (ValueError, "b[1].global_scale has shape (2,)", {"b_list": [B, filled(8, 32, global_scale=np.ones(2))]}),
@@ -64,7 +64,7 @@ LISTED = [
     (ValueError, "bias[1] has shape (4,)", {"bias": [None, np.ones(4)]}),
     (ValueError, "kernel='fastest' is unknown", {"kernel": "fastest"}),
     (TypeError, "kernel=0", {"kernel": 0}),
-    (TypeError, "device='cuda'", {"device": "cuda"}),
+    (TypeError, "device='cpu'", {"device": "cpu"}),
     (ValueError, "stream=1 was given", {"stream": 1}),
 ]
 
@@ -86,7 +86,7 @@ OFFSETS = [
     (ValueError, "offsets[2] is 4294967300", {"offsets": [0, 2, 2**32 + 4]}),
     (ValueError, "offsets[2] is 1, below the 3", {"offsets": np.uint8([0, 3, 1])}),
     (TypeError, "offsets has dtype float64", {"offsets": [0, 2.5, 4]}),
-    (TypeError, "offsets has dtype object", {"offsets": None}),
+    (TypeError, "offsets is None", {"offsets": None}),
     (ValueError, "b has shape (8, 32); it must be [E, N, K]", {"b": B}),
     (TypeError, "b is a list", {"b": [B, B]}),
     (ValueError, "a has shape (2, 4, 32); it must be [T, K]", {"a": filled(2, 4, 32)}),

@@ -28,7 +28,7 @@ BAD_TENSORS = [
     (ValueError, "global_scale holds nan", {"global_scale": np.float32([1, np.nan])}),
     (ValueError, "global_scale holds 1e+39", {"global_scale": 1e39}),
     (ValueError, "global_scale has shape (3,)", {"global_scale": np.ones(3)}),
-    (TypeError, "global_scale has dtype str", {"global_scale": "1"}),
+    (TypeError, "global_scale='1' is text", {"global_scale": "1"}),
 ]
 
 

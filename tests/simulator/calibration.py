@@ -105,17 +105,17 @@ def run_per_tile(device, ptx, groups):
     return _results(device, groups, placed)
 
 
-def run_generated(device, ptx, groups, cluster, width, shared_bytes):
-    """Run Triton's or Gluon's kernel, once for each group. `width` is its MMA's N."""
+def run_generated(device, ptx, groups, cluster, shared_bytes):
+    """Run Triton's or Gluon's kernel, once for each group."""
     placed = [place(device, group) for group in groups]
     for g, p in zip(groups, placed, strict=True):
         specs = [
             TensorMapSpec("UINT8", p.a.address, (g.k // 2, g.m), (g.k // 2,), (128, TILE), 128),
-            TensorMapSpec("UINT8", p.b.address, (g.k // 2, g.n), (g.k // 2,), (128, width // cluster), 128),
+            TensorMapSpec("UINT8", p.b.address, (g.k // 2, g.n), (g.k // 2,), (128, TILE // cluster), 128),
         ]
-        for scales, rows, panels in ((p.a_scales, g.m, 1), (p.b_scales, g.n, width // TILE)):
+        for scales, rows in ((p.a_scales, g.m), (p.b_scales, g.n)):
             dimensions, strides = (256, 2, g.k // 64, _tiles(rows), 1), (256, 512, 8 * g.k, scales.nbytes)
-            specs.append(TensorMapSpec("UINT8", scales.address, dimensions, strides, (256, 2, 4, panels, 1)))
+            specs.append(TensorMapSpec("UINT8", scales.address, dimensions, strides, (256, 2, 4, 1, 1)))
         specs.append(TensorMapSpec("FLOAT16", p.c.address, (g.n, g.m), (2 * g.n,), (64, TILE), 128))
         parameters = b""
         for spec in specs:
@@ -124,6 +124,6 @@ def run_generated(device, ptx, groups, cluster, width, shared_bytes):
             parameters += bytes(-len(parameters) % 64) + device.encode_tensor_map(spec)
             parameters += bytes(struct.calcsize(f"{rank}I{rank}Q"))
         parameters += struct.pack("i2Q", g.k, 0, 0)
-        grid = -(-g.m // (TILE * cluster)) * cluster, -(-g.n // width), 1
+        grid = -(-g.m // (TILE * cluster)) * cluster, _tiles(g.n), 1
         device.launch(_load(device, ptx), LaunchShape(grid, 128, shared_bytes, cluster), parameters, None)
     return _results(device, groups, placed)

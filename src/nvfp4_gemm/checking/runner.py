@@ -4,7 +4,7 @@ import dataclasses
 
 from nvfp4_gemm.checking.calls import PlacedCall
 from nvfp4_gemm.checking.case import Case, Way
-from nvfp4_gemm.checking.table import PROOF
+from nvfp4_gemm.checking.table import GPU_PROOFS, PROOF
 from nvfp4_gemm.checking.verdict import MismatchError, verify
 from nvfp4_gemm.first_use import checking_results
 from nvfp4_gemm.planning.problem import Form
@@ -34,12 +34,17 @@ def run_case(case: Case, way: Way, kernel: str, device: Device) -> None:
 
 
 def prove(kernel: str, device: Device, *, activation_type: str = "nvfp4", is_prepared: bool = False) -> None:
-    """Raise `MismatchError` unless the kernel gets one small, ragged problem right.
+    """Raise `MismatchError` unless the kernel gets a few small problems right, in every form.
 
-    It allocates and synchronizes, and calls `plan_grouped_gemm` with this kernel and device.
+    It allocates and synchronizes, and plans GEMMs with this kernel and device.
     """
-    case = dataclasses.replace(PROOF, activation_type=activation_type)
-    run_case(case, Way(Form.LISTED, is_prepared), kernel, device)
+    runs = [(PROOF, form) for form in Form]
+    if device.gpu is not None:
+        runs += [(case, Form.LISTED) for case in GPU_PROOFS]
+    for case, form in runs:
+        run_case(
+            dataclasses.replace(case, activation_type=activation_type), Way(form, is_prepared), kernel, device
+        )
 
 
 def small_simulator(architecture: str, case: Case | None = None, *, seed: int = 0) -> Simulator:

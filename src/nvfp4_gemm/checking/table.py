@@ -41,6 +41,12 @@ PROOF = Case(
     "ragged groups", (70, 0, 9), (264, 16, 37), (336, 64, 80), factors="device", bias_type="float32", runs=2
 )
 
+# On a whole GPU that one leaves tiles narrow and rings unwrapped. These take too long to simulate.
+GPU_PROOFS = (
+    Case("several wide tiles on each SM", (321, 250, 240, 70), 9728, (80, 64, 64, 64)),
+    Case("a K longer than any ring", (40,), 264, 3088),
+)
+
 
 def edge_cases(facts: DeviceFacts) -> list[Case]:
     """Return the cases that are small enough to simulate, if the device has few SMs and little L2."""
@@ -53,6 +59,8 @@ def edge_cases(facts: DeviceFacts) -> list[Case]:
         *_layouts(),
         *_hostile_sizes(),
         *_sharing(facts),
+        # Enough stages of one slab for a ring to wrap.
+        Case("many groups of one slab", (5,) * 6 * facts.sm_count, 8, 32, telling_way=Way(Form.LISTED, True)),
     ]
 
 

@@ -18,9 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kernel", choices=list(KERNELS), help="check only this kernel")
     parser.add_argument(
         "--simulate",
+        nargs="?",
+        const="sm_100a",
         choices=ARCHITECTURES,
         metavar="ARCH",
-        help=f"use the CPU, and leave out the large cases; one of {', '.join(ARCHITECTURES)}",
+        help=f"use the CPU, without the large cases; sm_100a, or one of {', '.join(ARCHITECTURES)}",
     )
     parser.add_argument("--quick", action="store_true", help="run about ten small cases")
 

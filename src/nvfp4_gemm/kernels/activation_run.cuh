@@ -74,7 +74,8 @@ class ActivationRun {
         return multiply_float16(multiply_float16(pair, scale), Float16Decoder::kShrinkPair);
       };
       const uint4 pairs = Float16Decoder::packed_values(codes[i]);
-      store_global_if(first + i < slabs_, out, {restore(pairs.x), restore(pairs.y), restore(pairs.z), restore(pairs.w)});
+      store_global_if(first + i < slabs_, out,
+                      {restore(pairs.x), restore(pairs.y), restore(pairs.z), restore(pairs.w)});
     }
   }
 

@@ -224,7 +224,9 @@ class Scheduler {
     return last_lane_where(before_own_.*kAxis <= target);
   }
 
-  static __device__ __forceinline__ u32 last_lane_where(bool holds) { return 31 - __clz(__ballot_sync(kAllLanes, holds)); }
+  static __device__ __forceinline__ u32 last_lane_where(bool holds) {
+    return 31 - __clz(__ballot_sync(kAllLanes, holds));
+  }
 
   // The boundary of a block nearest to a point on the axis of cost.
   __device__ __forceinline__ Cut cut(u32 position) {

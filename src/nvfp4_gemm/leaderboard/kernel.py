@@ -40,10 +40,6 @@ def custom_kernel(
     arrays = Arrays()
     views = []
     for index, (abc, pair) in enumerate(zip(matrices, scales, strict=True)):
-        if len(abc) != 3 or len(pair) != 2:
-            raise ValueError(
-                f"Group {index} has {len(abc)} matrices and {len(pair)} scales; it needs 3 and 2."
-            )
         for name, source in zip(_names(index), (*abc, *pair), strict=True):
             array = as_array(source, name)
             add = _add_from_host if array.place is None else Arrays.add
@@ -70,6 +66,7 @@ def _unpack(data: Any) -> tuple[Any, Any, tuple[tuple[int, ...], ...]]:
     scales = data[1] if data[-2] is None else data[-2]
     try:
         if len(matrices) == len(scales) == len(sizes):
+            _check_entries(matrices, scales)
             return matrices, scales, tuple(map(tuple, sizes))
     except TypeError as error:
         raise TypeError(f"Each entry of data must be a list with a tuple for each group ({error}).") from None
@@ -77,6 +74,14 @@ def _unpack(data: Any) -> tuple[Any, Any, tuple[tuple[int, ...], ...]]:
         f"data has {len(matrices)} groups of matrices, {len(scales)} of scales and {len(sizes)} of sizes. "
         "Give one of each for every group."
     )
+
+
+def _check_entries(matrices: Any, scales: Any) -> None:
+    for index, (abc, pair) in enumerate(zip(matrices, scales, strict=True)):
+        if len(abc) != 3 or len(pair) != 2:
+            raise ValueError(
+                f"Group {index} has {len(abc)} matrices and {len(pair)} scales; it needs 3 and 2."
+            )
 
 
 @functools.lru_cache(maxsize=4096)

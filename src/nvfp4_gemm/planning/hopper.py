@@ -2,17 +2,17 @@
 
 from collections import Counter
 
-from nvfp4_gemm.compiler.variants import TABLE_BYTES
+from nvfp4_gemm.compiler.variants import TABLE_BYTES, Variant
 from nvfp4_gemm.compiler.variants.hopper import HOPPER
 from nvfp4_gemm.formats import blocked_size
 from nvfp4_gemm.planning.decoding import ActivationDecoder, DecodeUnit
 from nvfp4_gemm.planning.gemm_kernel import GemmKernel
-from nvfp4_gemm.planning.problem import ATOM_ROWS, Form, Group, Problem, Quantized
+from nvfp4_gemm.planning.problem import ATOM_ROWS, Group, Problem, Quantized
 from nvfp4_gemm.planning.recipe import Packed, RecipeBuilder
 from nvfp4_gemm.planning.records import GROUP, PROBLEM, Fields, group_fields, problem_fields
 from nvfp4_gemm.planning.staging import Stager, swizzled_rows_map
-from nvfp4_gemm.planning.validation import LARGEST_SIZE
-from nvfp4_gemm.planning.views import COUNTER_SLOT, Address, View, ceil_div, round_up
+from nvfp4_gemm.planning.tiles import by_weight_layout, count_most_tiles
+from nvfp4_gemm.planning.views import COUNTER_SLOT, Address, View, round_up
 from nvfp4_gemm.runtime.device import DeviceFacts, LaunchShape
 
 # kernels/hopper/storage.cuh has the same figures, and a test compares them.
@@ -35,21 +35,18 @@ PATIENCE = 2000
 def refusal(facts: DeviceFacts, activation_type: str) -> str | None:
     if facts.architecture != "sm_90a":
         return f"it needs sm_90a (H100 or H200), and {facts.name} is {facts.architecture}"
-    return None
+    return "it needs two SMs" if facts.sm_count < CTAS else None
 
 
 def plan(problem: Problem, facts: DeviceFacts, builder: RecipeBuilder) -> None:
-    # The two weight layouts have a kernel each, so a list that mixes them takes two launches.
-    for is_prepared in (True, False):
-        groups = tuple(group for group in problem.groups if (group.b.layout == "fragments") == is_prepared)
-        if groups:
-            _plan_launch(problem._replace(groups=groups), is_prepared, facts, builder)
+    for part, build in by_weight_layout(problem):
+        _plan_launch(part, HOPPER[build], facts, builder)
 
 
-def _plan_launch(problem: Problem, is_prepared: bool, facts: DeviceFacts, builder: RecipeBuilder) -> None:
+def _plan_launch(problem: Problem, variant: Variant, facts: DeviceFacts, builder: RecipeBuilder) -> None:
     stager = Stager(builder)
-    most_tiles = _most_tiles(problem)
-    workers = min(max(facts.sm_count // CTAS, 1), most_tiles)
+    most_tiles = count_most_tiles(problem, NARROWEST, CTAS * ATOM_ROWS)
+    workers = min(facts.sm_count // CTAS, most_tiles)
     decode_unit = _decode_unit(problem, workers * CTAS * MATH_WARPS)
     decoder = ActivationDecoder(stager, decode_unit)
     table = Packed()
@@ -83,9 +80,6 @@ def _plan_launch(problem: Problem, is_prepared: bool, facts: DeviceFacts, builde
         fields |= {"counters": Address(COUNTER_SLOT, 0), "patience": PATIENCE}
     if most_tiles > workers:
         fields |= _sharing_fields(problem, workers, facts, builder)
-    variant = HOPPER[
-        is_prepared, "bfloat16" if problem.groups[0].activation_type == "bfloat16" else "float16"
-    ]
     shape = LaunchShape((workers * CTAS, 1, 1), THREADS, variant.shared_bytes, CTAS, starts_early=True)
     builder.launch(builder.with_table(PROBLEM, fields, table, TABLE_BYTES), [(variant, shape)])
 
@@ -116,20 +110,6 @@ def _weight_fields(group: Group, stager: Stager, table: Packed, shared_fields: F
 def _add_activation_map(table: Packed, activations: View) -> int:
     """A box's height is fixed in its map, so a tile's tokens come as several boxes."""
     return table.append_map(activations.slot, swizzled_rows_map(activations, BOX_TOKENS))
-
-
-def _most_tiles(problem: Problem) -> int:
-    tiles = 0
-    for group in problem.groups:
-        splits = ceil_div(group.tokens, NARROWEST)
-        if problem.form == Form.OFFSETS:
-            splits += min(problem.group_count, group.tokens) - 1
-        elif problem.form == Form.COUNTS:
-            splits *= problem.group_count
-        tiles += splits * ceil_div(group.rows, CTAS * ATOM_ROWS)
-    if tiles > LARGEST_SIZE:
-        raise ValueError("The outputs hold over 2^31 tiles of 32 x 256 elements. Split the call.")
-    return tiles
 
 
 def _sharing_fields(problem: Problem, workers: int, facts: DeviceFacts, builder: RecipeBuilder) -> Fields:

@@ -1,17 +1,17 @@
 """Plans the `portable` kernel. Its tiles are chosen on the device, so this only has to bound them."""
 
-from nvfp4_gemm.compiler.variants import TABLE_BYTES
+from nvfp4_gemm.compiler.variants import TABLE_BYTES, Variant
 from nvfp4_gemm.compiler.variants.copying import DECODE_ACTIVATIONS
 from nvfp4_gemm.compiler.variants.portable import CTAS_PER_SM, NARROWEST, PORTABLE, SHARED_BYTES, THREADS
 from nvfp4_gemm.formats import blocked_size
 from nvfp4_gemm.planning.decoding import ActivationDecoder, DecodeUnit
 from nvfp4_gemm.planning.gemm_kernel import GemmKernel
-from nvfp4_gemm.planning.problem import ATOM_ROWS, Form, Group, Problem, Quantized
+from nvfp4_gemm.planning.problem import ATOM_ROWS, Group, Problem, Quantized
 from nvfp4_gemm.planning.recipe import Packed, RecipeBuilder
 from nvfp4_gemm.planning.records import GROUP, PROBLEM, Fields, group_fields, problem_fields
 from nvfp4_gemm.planning.staging import Stager
-from nvfp4_gemm.planning.validation import LARGEST_SIZE
-from nvfp4_gemm.planning.views import ALIGNMENT, View, ceil_div
+from nvfp4_gemm.planning.tiles import by_weight_layout, count_most_tiles
+from nvfp4_gemm.planning.views import ALIGNMENT, View
 from nvfp4_gemm.runtime.device import DeviceFacts, LaunchShape
 
 _RESERVED_SHARED_BYTES = 1024  # the driver's, for each CTA
@@ -30,14 +30,11 @@ def _starts_early(facts: DeviceFacts) -> bool:
 
 
 def plan(problem: Problem, facts: DeviceFacts, builder: RecipeBuilder) -> None:
-    # The two weight layouts have a kernel each, so a list that mixes them takes two launches.
-    for is_prepared in (True, False):
-        groups = tuple(group for group in problem.groups if (group.b.layout == "fragments") == is_prepared)
-        if groups:
-            _plan_launch(problem._replace(groups=groups), is_prepared, facts, builder)
+    for part, build in by_weight_layout(problem):
+        _plan_launch(part, PORTABLE[build], facts, builder)
 
 
-def _plan_launch(problem: Problem, is_prepared: bool, facts: DeviceFacts, builder: RecipeBuilder) -> None:
+def _plan_launch(problem: Problem, variant: Variant, facts: DeviceFacts, builder: RecipeBuilder) -> None:
     stager = Stager(builder)
     decoder = ActivationDecoder(stager, _DECODE_UNIT)
     table = Packed()
@@ -59,10 +56,7 @@ def _plan_launch(problem: Problem, is_prepared: bool, facts: DeviceFacts, builde
         grid = LaunchShape((decoder.units, 1, 1), 8 * _DECODE_UNIT.tokens, starts_early=_starts_early(facts))
         kernels.append((DECODE_ACTIVATIONS, grid))
 
-    variant = PORTABLE[
-        is_prepared, "bfloat16" if problem.groups[0].activation_type == "bfloat16" else "float16"
-    ]
-    workers = min(_resident_ctas(facts), _most_tiles(problem))
+    workers = min(_resident_ctas(facts), count_most_tiles(problem, NARROWEST, ATOM_ROWS))
     shape = LaunchShape((workers, 1, 1), THREADS, variant.shared_bytes, starts_early=_starts_early(facts))
     builder.launch(builder.with_table(PROBLEM, fields, table, TABLE_BYTES), [*kernels, (variant, shape)])
 
@@ -96,22 +90,6 @@ def _row_stride(stack: View) -> int:
 def _resident_ctas(facts: DeviceFacts) -> int:
     sm_bytes = facts.shared_bytes + _RESERVED_SHARED_BYTES
     return facts.sm_count * min(sm_bytes // (SHARED_BYTES + _RESERVED_SHARED_BYTES), CTAS_PER_SM)
-
-
-def _most_tiles(problem: Problem) -> int:
-    tiles = 0
-    for group in problem.groups:
-        splits = ceil_div(group.tokens, NARROWEST)
-        if problem.form == Form.OFFSETS:
-            splits += min(problem.group_count, group.tokens) - 1
-        elif problem.form == Form.COUNTS:
-            splits *= problem.group_count
-        tiles += splits * ceil_div(group.rows, ATOM_ROWS)
-    if tiles > LARGEST_SIZE:
-        raise ValueError(
-            f"The outputs hold over 2^31 tiles of {NARROWEST} x {ATOM_ROWS} elements. Split the call."
-        )
-    return tiles
 
 
 KERNELS = {"portable": GemmKernel(refusal, plan)}

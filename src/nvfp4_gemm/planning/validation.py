@@ -102,7 +102,11 @@ def _check_operands(form: Form, group: Group, first: Group) -> None:
         )
     for name, operand, rank, expected in zip("ab", (a, b), _RANKS[form], _SHAPE_NAMES[form], strict=True):
         if len(operand.shape) != rank:
-            remedy = "Stacked weights go to expert_gemm." if form == Form.LISTED else "Reshape it."
+            remedy = (
+                "Stacked weights go to expert_gemm."
+                if form == Form.LISTED and len(operand.shape) == 3
+                else "Reshape it."
+            )
             raise ValueError(f"{name}{label} has shape {operand.shape}; it must be {expected}. {remedy}")
         if max(operand.shape) > LARGEST_SIZE:
             raise ValueError(f"{name}{label} has shape {operand.shape}; no size may pass 2^31 - 1. Split it.")

@@ -25,7 +25,7 @@ class Array:
 
     `place` is None for host memory, an ordinal for a GPU, or the `Device` whose own memory it is.
     `await_producer` orders a stream after the work that fills the array, where its library asks for that.
-    `refresh` checks or converts a host array's contents, before each copy to a device.
+    `refresh` checks or converts a host array before each copy to a device, given its argument's name.
     """
 
     __slots__ = (
@@ -61,7 +61,7 @@ class Array:
         self.owner = owner
         self.is_torch = False
         self.is_writable = True
-        self.refresh: Callable[[], object] | None = None
+        self.refresh: Callable[[str], object] | None = None
         self.await_producer: Callable[[Device, Stream], object] | None = None
 
     def on_host(self) -> NDArray[Any]:
@@ -82,7 +82,7 @@ def converted(array: Array, dtype: str) -> Array:
     original = array.on_host().view(numpy_dtype(array.dtype))
     values = np.empty(array.shape, dtype)
 
-    def refresh() -> None:
+    def refresh(name: str = "") -> None:
         with np.errstate(over="ignore"):
             np.copyto(values, original, casting="unsafe")
 
@@ -133,7 +133,7 @@ def as_array(source: Any, name: str) -> Array:
 def _dtype_name(dtype: Any) -> str:
     """NumPy computes `dtype.name` in Python on every access."""
     if isinstance(dtype, np.dtype):
-        return dtype.name if dtype.isnative else f"{dtype.name} in the other byte order"
+        return dtype.name if dtype.isnative else f"byte-swapped {dtype.name}"
     return str(dtype).removeprefix("torch.")
 
 
@@ -156,6 +156,10 @@ def _from_torch(source: Any, name: str) -> Array:
     gpu = source.get_device()
     if not source.is_cuda and not source.is_cpu:
         raise ValueError(f"{name} is on torch's device {source.device}. Move it to a CUDA GPU or the CPU.")
+    if source.is_sparse or source.is_neg():
+        raise ValueError(
+            f"{name} is a sparse or lazily negated torch tensor. Pass .to_dense().resolve_neg()."
+        )
     dtype = source.dtype
     item_bytes, strides = dtype.itemsize, source.stride()
     if item_bytes > 1:

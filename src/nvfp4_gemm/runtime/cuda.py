@@ -190,10 +190,6 @@ class CudaDevice(Device):
                 checked(driver.cuFuncSetAttribute(kernel, carveout, 100), action)
         return kernel
 
-    def resident_clusters(self, kernel: Kernel, shape: LaunchShape) -> int:
-        result = driver.cuOccupancyMaxActiveClusters(kernel, _launch_config(shape, 0))
-        return int(checked(result, "count the clusters that fit"))
-
     def launch(self, kernel: Kernel, shape: LaunchShape, parameters: bytes, stream: Stream) -> None:
         self.launcher([(kernel, shape, parameters)], stream)()
 

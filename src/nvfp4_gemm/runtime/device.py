@@ -96,10 +96,6 @@ class Device(ABC):
         """Return a variant built for this device, compiling it on first use."""
 
     @abstractmethod
-    def resident_clusters(self, kernel: Kernel, shape: LaunchShape) -> int:
-        """Return how many clusters of this shape the idle device holds at once, whatever the grid."""
-
-    @abstractmethod
     def launch(self, kernel: Kernel, shape: LaunchShape, parameters: bytes, stream: Stream) -> None:
         """Queue a kernel. `parameters` is its whole parameter block, laid out as in C."""
 
@@ -115,7 +111,7 @@ class Device(ABC):
         return launch_all
 
     def new_counters(self, allocate: Callable[[int, Stream], Buffer], stream: Stream) -> Buffer:
-        """Return two zeroed words for each SM, and a few more. Every kernel that uses them leaves them zero."""
+        """Return two zeroed words for each SM, and two more. Kernels that use them leave them zero."""
         counters = allocate(8 * (self.facts.sm_count + 1), stream)
         self.zero(counters.address, counters.nbytes, stream)
         return counters

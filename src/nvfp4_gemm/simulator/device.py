@@ -70,6 +70,9 @@ class Simulator(Device):
             raise ValueError(
                 f"architecture={architecture!r} is unknown. Use one of {', '.join(ARCHITECTURES)}."
             )
+        for name, number in (("seed", seed), ("sm_count", 1 if sm_count is None else sm_count)):
+            if not isinstance(number, int | np.integer):
+                raise TypeError(f"{name}={number!r} must be an integer. Omit it for the default.")
         if sm_count is not None and sm_count < 1:
             raise ValueError(f"sm_count={sm_count} must be at least 1. Omit it for the default.")
         self.waived = frozenset([waive] if isinstance(waive, str) else waive)
@@ -79,13 +82,13 @@ class Simulator(Device):
         self.facts = DeviceFacts(
             name=f"simulated {architecture}",
             architecture=architecture,
-            sm_count=sm_count or limits.sm_count,
+            sm_count=int(sm_count or limits.sm_count),
             shared_bytes=limits.shared_bytes_per_cta,
             l2_bytes=limits.l2_bytes,
         )
         self.launches: list[LaunchCounts] = []
         self.tensor_maps: list[TensorMapSpec] = []
-        self._random = random.Random(seed)
+        self._random = random.Random(int(seed))
         self._memory = GlobalMemory()
         self._kernels: dict[Variant, SimulatedKernel] = {}
         self._unfinished: list[Traffic] = []  # what an early launch could overlap. A copy ends that
@@ -133,6 +136,7 @@ class Simulator(Device):
         return SimulatedKernel(program, variables)
 
     def resident_clusters(self, kernel: SimulatedKernel, shape: LaunchShape) -> int:
+        """Return how many clusters of this shape run at once."""
         return self.facts.sm_count // shape.cluster * self._ctas_per_sm(kernel.program, shape)
 
     def launch(

@@ -24,7 +24,7 @@
 //   activations_read[s]    16: the math warps of both CTAs     warp 2
 //   tile_wanted            warp 1, near the end of a tile      warp 0
 //   sums_stored            8: this CTA's math warps            warp 3
-//   activations_decoded    warp 4, once all CTAs' shares are   warps 2 and 3
+//   activations_decoded    warp 4, once every share is done    warps 2 and 3
 //   queue                  see tile_queue.cuh
 //
 // Before it exits, a CTA waits for every arrival that its peer still owes it.
@@ -82,8 +82,8 @@ __device__ __forceinline__ void init_barriers(Storage& storage, u32 math_warp) {
     barrier_init(shared_address(&storage.weights_loaded[math_warp]), 1);
     barrier_init(shared_address(&storage.weights_read[math_warp]), kMathWarps);
     if (math_warp == 0) barrier_init(shared_address(&storage.tile_wanted), 1);
-    if (math_warp == 2) barrier_init(shared_address(&storage.activations_decoded), 1);
     if (math_warp == 1) barrier_init(shared_address(&storage.sums_stored), kMathWarps);
+    if (math_warp == 2) barrier_init(shared_address(&storage.activations_decoded), 1);
   } else {
     storage.queue.init_slot(math_warp - kWeightStages, kMathWarps + 3);
   }

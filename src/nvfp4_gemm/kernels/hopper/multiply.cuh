@@ -38,8 +38,8 @@ class Multiplier {
 
   // One slab is decoded while the tensor cores read the one before. A turn ends with nothing in flight,
   // or ptxas would give each width its own registers. The other warpgroup fills that gap.
-  // Every instruction counts in a narrow tile, so its turn is a whole block. A wide one's is half, to compile faster,
-  // and so is one of raw weights, which need more registers.
+  // Every instruction counts in a narrow tile, so its turn is a whole block. A wider one's is half, to compile
+  // faster, and so is one of raw weights, which need more registers.
   template <u32 kWidth>
   __device__ __forceinline__ void multiply_blocks_at(Fragments& even, u32 slab, u32 end_slab) {
     constexpr u32 kStageSlabs = ActivationRing::stage_slabs(kWidth), kStageBytes = ActivationRing::stage_bytes(kWidth);
@@ -101,7 +101,8 @@ class Multiplier {
     weights_.release();
   }
 
-  static __device__ __forceinline__ void multiply_slab(u32 width, const Fragments& fragments, u32 activations, bool adds) {
+  static __device__ __forceinline__ void multiply_slab(u32 width, const Fragments& fragments, u32 activations,
+                                                       bool adds) {
 #define MULTIPLY_SLAB_AT(WIDTH)                 \
   case WIDTH / kWidthStep:                      \
     issue<WIDTH>(fragments, activations, adds); \

@@ -79,7 +79,8 @@ __device__ __forceinline__ void load_weights(const Problem& problem, Storage& st
       const u32 slabs = min(kBlockSlabs, tile.end_slab - slab);
       barrier_wait(shared_address(&storage.weights_read[stage]), (stage_turn / kWeightStages + 1) % 2);
       // A full ring's worth of requests would hold up the first activations, and with them the first MMA.
-      if (stage_turn == 1 && tile.tokens > HopperPolicy::kNarrowest) barrier_wait(shared_address(storage.weights_loaded), 0);
+      if (stage_turn == 1 && tile.tokens > HopperPolicy::kNarrowest)
+        barrier_wait(shared_address(storage.weights_loaded), 0);
       if (first_row >= tile.rows) {
         barrier_arrive(loaded);  // this CTA's sums will be dropped, but it keeps step with its peer
       } else if (PREPARED) {
@@ -105,7 +106,8 @@ __device__ __forceinline__ void load_activations(const Problem& problem, Storage
   ActivationRing ring;
   const auto drain = [&] {
 #pragma unroll 1
-    for (u32 slot = 0; slot < kActivationSlots; ++slot) barrier_wait(read_barriers + 8 * slot, ~ring.parities >> slot & 1);
+    for (u32 slot = 0; slot < kActivationSlots; ++slot)
+      barrier_wait(read_barriers + 8 * slot, ~ring.parities >> slot & 1);
   };
   for (u32 turn = 0;; ++turn) {
     const Tile tile = storage.queue.await_tile(turn);
@@ -129,7 +131,8 @@ __device__ __forceinline__ void load_activations(const Problem& problem, Storage
     // This thread runs slowly beside the tensor cores, and must keep up with them: nothing is worked out twice.
     const u32 stage_slabs = opaque(ring.stage_slabs(width)), slab_bytes = opaque(ring.slab_bytes(width));
     const u32 stages = opaque(ring.stages(width)), stage_bytes = opaque(ring.stage_bytes(width));
-    const u32 k_step = opaque(tile.rows_per_slab ? 0 : kSlabK), first_stage = opaque(shared_address(storage.activations));
+    const u32 k_step = opaque(tile.rows_per_slab ? 0 : kSlabK);
+    const u32 first_stage = opaque(shared_address(storage.activations));
     const u32 loaded_tokens = opaque(round_up(tile.tokens, kBoxTokens));  // the other columns are never stored
     u32 own_slab = tile.first_slab + cluster_rank();
 #pragma unroll 1
@@ -144,8 +147,8 @@ __device__ __forceinline__ void load_activations(const Problem& problem, Storage
         const u32 row = tile.activation_row + own_slab * tile.rows_per_slab;
 #pragma unroll
         for (u32 token = 0; token < HopperPolicy::kWidest; token += kBoxTokens) {
-          multicast_box(buffer + token * kTokenBytes, map, own_slab * k_step, row + token, tile.activation_matrix, loaded,
-                        0b11);
+          multicast_box(buffer + token * kTokenBytes, map, own_slab * k_step, row + token, tile.activation_matrix,
+                        loaded, 0b11);
           if (token + kBoxTokens >= loaded_tokens) break;
         }
       }

@@ -94,8 +94,8 @@ __device__ __forceinline__ void store_tile(float shrink, const Tile& tile, const
   const u32 first_row = tile.first_row + cluster_rank() * kCtaRows + warpgroup * 64;
   if (first_row >= tile.rows) return;
   const u32 rows = min(tile.rows - first_row, 64), row = thread / 32 % 4 * 16 + lane_index() / 4;
-  Results results{destination.out + destination.row_stride * first_row, destination.token_stride, tile.tokens, rows, row,
-                  destination.factor * shrink};
+  Results results{destination.out + destination.row_stride * first_row, destination.token_stride, tile.tokens, rows,
+                  row, destination.factor * shrink};
   if (destination.bias) {
 #pragma unroll
     for (u32 i = 0; i < 2; ++i) results.biases[i] = destination.load_bias(first_row + min(row + 8 * i, rows - 1));

@@ -1,10 +1,7 @@
 // Reads a math warp's 16 weight rows from the ring, one slab at a time, and decodes them for wgmma.
-//
-// For each 16 k, lane 4 g + q gives wgmma four registers: bytes q and q + 4 of rows g and g + 8.
-// Prepared weights are stored in that order. Raw weights are gathered into it, so both give the same bits.
 #pragma once
-#include "decode.cuh"
 #include "hopper/storage.cuh"
+#include "weight_fragments.cuh"
 
 template <class Decoder>
 class WeightReader {
@@ -30,7 +27,8 @@ class WeightReader {
     } else {
       // The exclusive or undoes TMA's 128-byte swizzle.
       const u32 first = (data_ + stage_offset_) ^ place * 32, second = first ^ 16;
-      words_ = {gather(first), gather(first + 8 * 128), gather(second), gather(second + 8 * 128)};
+      words_ = {gather_lane_bytes(first), gather_lane_bytes(first + 8 * 128), gather_lane_bytes(second),
+                gather_lane_bytes(second + 8 * 128)};
       const u32 scales = scales_ + stage_offset_ + place * kAtomBytes;
       const u32 kept = ~0u >> (kSlabK - real_k) / kScaleK * 8;
       scale_words_ = {load_shared_word(scales) & kept, load_shared_word(scales + 8 * 16) & kept};
@@ -46,38 +44,12 @@ class WeightReader {
   }
 
   __device__ __forceinline__ void decode(uint4 (&steps)[4]) const {
-#pragma unroll
-    for (u32 half = 0; half < 2; ++half) {
-      uint4 first, second;
-      if (PREPARED) {
-        first = Decoder::fragment_values(half ? words_.z : words_.x);
-        second = Decoder::fragment_values(half ? words_.w : words_.y);
-      } else {
-        const uint4 upper = Decoder::packed_values(half ? words_.z : words_.x);
-        const uint4 lower = Decoder::packed_values(half ? words_.w : words_.y);
-        first = {upper.x, lower.x, upper.y, lower.y};
-        second = {upper.z, lower.z, upper.w, lower.w};
-      }
-      const u32 upper_scales = Decoder::scales(half_of(scale_words_.x, half));
-      const u32 lower_scales = Decoder::scales(half_of(scale_words_.y, half));
-      steps[2 * half] = scale(first, repeat_half<0>(upper_scales), repeat_half<0>(lower_scales));
-      steps[2 * half + 1] = scale(second, repeat_half<1>(upper_scales), repeat_half<1>(lower_scales));
-    }
+    const uint2 scales = scale_words_;
+    decode_steps<Decoder>({words_.x, words_.y}, half_of(scales.x, false), half_of(scales.y, false), steps[0], steps[1]);
+    decode_steps<Decoder>({words_.z, words_.w}, half_of(scales.x, true), half_of(scales.y, true), steps[2], steps[3]);
   }
 
  private:
-  // Byte q of each of four words.
-  static __device__ __forceinline__ u32 gather(u32 address) {
-    const uint4 words = load_shared_quad(address);
-    const u32 selector = 0x40 + lane_index() % 4 * 0x11;
-    return __byte_perm(__byte_perm(words.x, words.y, selector), __byte_perm(words.z, words.w, selector), 0x5410);
-  }
-
-  static __device__ __forceinline__ uint4 scale(uint4 values, u32 upper, u32 lower) {
-    return {Decoder::multiply(values.x, upper), Decoder::multiply(values.y, lower),
-            Decoder::multiply(values.z, upper), Decoder::multiply(values.w, lower)};
-  }
-
   Storage& storage_;
   u32 data_, scales_;  // this lane's, in the ring's first slab
   u32 stage_offset_;

@@ -21,6 +21,7 @@
 // NARROWEST and WIDEST (tokens of a tile), SHARED_BYTES, TABLE_BYTES.
 #include "portable/multiply.cuh"
 #include "portable/store.cuh"
+#include "ptx/cache_hints.cuh"
 
 __device__ __forceinline__ Tile describe_tile(const Problem& problem, const Assignment& assignment) {
   const Group& record = problem.record(assignment.group);
@@ -73,7 +74,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
 
   // The activation decoder lets this kernel start only once all earlier work has ended. Its own output
   // is then the one thing still to wait for, and the first tile can be found meanwhile.
-  if (!problem.decoded) wait_for_previous_kernel();
+  problem.decoded ? drop_stale_lines() : wait_for_previous_kernel();
   let_next_kernel_start();
   const TileScheduler scheduler(problem, progress.schedule, blockIdx.x, gridDim.x);
   if (warp_index() == 0) new (&progress.schedulers[lane_index()]) TileScheduler(scheduler);

@@ -1,10 +1,7 @@
 // 16 weight rows x 64 k, read from a stage and decoded for mma.sync.
-//
-// For each 16 k, lane 4 g + q gives mma.sync four registers: bytes q and q + 4 of rows g and g + 8.
-// Prepared weights are stored in that order. Raw weights are gathered into it, so both give the same bits.
 #pragma once
-#include "decode.cuh"
 #include "portable/storage.cuh"
+#include "weight_fragments.cuh"
 
 template <class Decoder>
 class WeightBand {
@@ -24,7 +21,7 @@ class WeightBand {
 #pragma unroll
       for (u32 half = 0; half < 2; ++half) {
         const u32 upper = stage + raw_offset<Layout::kSlabs>(row, 2 * slab + half) + band * kBandRows * kRowBytes;
-        codes_[half] = {gather(upper), gather(upper + 8 * kRowBytes)};
+        codes_[half] = {gather_lane_bytes(upper), gather_lane_bytes(upper + 8 * kRowBytes)};
       }
       // Padding may hold NaN, which a zero activation would not cancel. Whole slabs past K are zero already.
       const u32 real_scales = u32(k_left - slab * kSlabK) / kScaleK;
@@ -36,30 +33,10 @@ class WeightBand {
 
   // The two steps of 16 k in one half of the slab.
   __device__ __forceinline__ void decode(u32 half, uint4& first, uint4& second) const {
-    if (PREPARED) {
-      first = Decoder::fragment_values(codes_[half].x), second = Decoder::fragment_values(codes_[half].y);
-    } else {
-      const uint4 upper = Decoder::packed_values(codes_[half].x), lower = Decoder::packed_values(codes_[half].y);
-      first = {upper.x, lower.x, upper.y, lower.y}, second = {upper.z, lower.z, upper.w, lower.w};
-    }
-    const u32 upper = Decoder::scales(scales_.x >> 16 * half), lower = Decoder::scales(scales_.y >> 16 * half);
-    first = scale(first, repeat_half<0>(upper), repeat_half<0>(lower));
-    second = scale(second, repeat_half<1>(upper), repeat_half<1>(lower));
+    decode_steps<Decoder>(codes_[half], scales_.x >> 16 * half, scales_.y >> 16 * half, first, second);
   }
 
  private:
-  // Byte q of each of four words.
-  static __device__ __forceinline__ u32 gather(u32 address) {
-    const uint4 words = load_shared_quad(address);
-    const u32 selector = 0x40 + lane_index() % 4 * 0x11;
-    return __byte_perm(__byte_perm(words.x, words.y, selector), __byte_perm(words.z, words.w, selector), 0x5410);
-  }
-
-  static __device__ __forceinline__ uint4 scale(uint4 values, u32 upper, u32 lower) {
-    return {Decoder::multiply(values.x, upper), Decoder::multiply(values.y, lower),
-            Decoder::multiply(values.z, upper), Decoder::multiply(values.w, lower)};
-  }
-
   uint2 codes_[2];  // for each half of the slab: two steps if prepared, two rows if raw
   uint2 scales_;    // of rows g and g + 8
 };

@@ -21,8 +21,9 @@ __device__ __forceinline__ void barrier_arrive_expecting(u32 barrier, u32 bytes)
 
 // Predicated, where an `if` would cost a main loop more.
 __device__ __forceinline__ void barrier_arrive_if(bool arrives, u32 barrier) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p mbarrier.arrive.shared::cta.b64 _, [%1]; }" ::"r"(u32(arrives)),
-               "r"(barrier)
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p mbarrier.arrive.shared::cta.b64 _, [%1]; }"
+               :
+               : "r"(u32(arrives)), "r"(barrier)
                : "memory");
 }
 
@@ -97,7 +98,5 @@ __device__ __forceinline__ bool named_barrier_any(u32 id, u32 threads, bool hold
 __device__ __forceinline__ void cluster_arrive_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
-
-__device__ __forceinline__ void cluster_arrive() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
 
 __device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }

@@ -9,7 +9,11 @@ __device__ __forceinline__ void prefetch_box_to_l2(const TensorMap* map, u32 x, 
 }
 
 // Makes this thread's later loads see what has reached L2, whatever an earlier kernel left in this SM's L1.
-__device__ __forceinline__ void drop_stale_lines() { asm volatile("fence.acquire.gpu;" ::: "memory"); }
+__device__ __forceinline__ void drop_stale_lines() {
+#if __CUDA_ARCH__ >= 900  // before that no kernel starts early, and a launch empties L1
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+#endif
+}
 
 __device__ __forceinline__ void store_past_l1(u64 address, uint4 words) {
   asm volatile("st.global.L1::no_allocate.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words.x), "r"(words.y),

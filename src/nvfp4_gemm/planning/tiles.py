@@ -1,0 +1,36 @@
+"""How a problem divides into launches and tiles, for the kernels that decode weights in registers."""
+
+from collections.abc import Iterator
+
+from nvfp4_gemm.planning.problem import Form, Problem
+from nvfp4_gemm.planning.validation import LARGEST_SIZE
+from nvfp4_gemm.planning.views import ceil_div
+
+
+def by_weight_layout(problem: Problem) -> Iterator[tuple[Problem, tuple[bool, str]]]:
+    """Yield the part for each build, with its key: whether weights are prepared, and the 16-bit type.
+
+    The two weight layouts have a build each, so a list that mixes them takes two launches.
+    """
+    half_type = "bfloat16" if problem.groups[0].activation_type == "bfloat16" else "float16"
+    for is_prepared in (True, False):
+        groups = tuple(group for group in problem.groups if (group.b.layout == "fragments") == is_prepared)
+        if groups:
+            yield problem._replace(groups=groups), (is_prepared, half_type)
+
+
+def count_most_tiles(problem: Problem, narrowest: int, tile_rows: int) -> int:
+    """Return how many tiles the scheduler can make at most, if offsets rise."""
+    tiles = 0
+    for group in problem.groups:
+        splits = ceil_div(group.tokens, narrowest)
+        if problem.form == Form.OFFSETS:
+            splits += min(problem.group_count, group.tokens) - 1
+        elif problem.form == Form.COUNTS:
+            splits *= problem.group_count
+        tiles += splits * ceil_div(group.rows, tile_rows)
+    if tiles > LARGEST_SIZE:
+        raise ValueError(
+            f"The outputs hold over 2^31 tiles of {narrowest} x {tile_rows} elements. Split the call."
+        )
+    return tiles
