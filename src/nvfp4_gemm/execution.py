@@ -121,7 +121,10 @@ class Arrays:
 
 def bind(recipe: Recipe, bases: list[int], device: Device, stream: Stream) -> list[BoundLaunch]:
     """Put the slots' addresses into a recipe, and set its scratch up."""
-    image = bytearray((recipe.words + np.array(bases, np.int64).take(recipe.word_slots)).data)
+    image = bytearray(recipe.image)
+    words = memoryview(image).cast("q")
+    for index, slot in recipe.addresses:
+        words[index] += bases[slot]
     for position, slot, spec in recipe.maps:
         placed = tuple.__new__(TensorMapSpec, (spec[0], bases[slot] + spec[1], *spec[2:]))
         image[position : position + TENSOR_MAP_BYTES] = device.encode_tensor_map(placed)

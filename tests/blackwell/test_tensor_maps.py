@@ -28,8 +28,8 @@ class PlansOnly:
     def load(self, variant):
         return None
 
-    def launch(self, kernel, shape, parameters, stream):
-        pass
+    def launcher(self, launches, stream):
+        return lambda: None
 
     def encode_tensor_map(self, spec):
         encoded = super().encode_tensor_map(spec)

@@ -38,6 +38,8 @@ def regions_of(problem: Problem) -> tuple[Region, ...]:
 
 def refuse_overlap(regions: Sequence[Region], bases: Sequence[int]) -> None:
     """`bases` holds the address of each slot."""
+    if _only_output_is_apart(regions, bases):
+        return
     spans = sorted([(bases[region[0]] + region[1], index) for index, region in enumerate(regions)])
     end_of_any = end_of_outputs = 0
     for position, (start, index) in enumerate(spans):
@@ -51,6 +53,18 @@ def refuse_overlap(regions: Sequence[Region], bases: Sequence[int]) -> None:
             end_of_any = end
         if is_output and end > end_of_outputs:
             end_of_outputs = end
+
+
+def _only_output_is_apart(regions: Sequence[Region], bases: Sequence[int]) -> bool:
+    """The stacked forms' usual case: no output but the last, which is far from the rest."""
+    if not regions:
+        return True
+    slot, low, high, _, _, _ = regions[-1]
+    start, end = bases[slot] + low, bases[slot] + high
+    for slot, low, high, is_output, _, _ in regions[:-1]:
+        if is_output or (bases[slot] + low < end and start < bases[slot] + high):
+            return False
+    return True
 
 
 def _named_views(problem: Problem) -> Iterator[tuple[str, object]]:

@@ -5,11 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from nvfp4_gemm.compiler.variants import Variant
-from nvfp4_gemm.planning.views import COUNTER_SLOT, NULL, SCRATCH_SLOT, Address, round_up
+from nvfp4_gemm.planning.views import COUNTER_SLOT, NULL, NULL_SLOT, SCRATCH_SLOT, Address, round_up
 from nvfp4_gemm.runtime.device import ALLOCATION_ALIGNMENT, TENSOR_MAP_BYTES, LaunchShape, TensorMapSpec
 
 _WORD = 8
@@ -92,10 +89,10 @@ class Upload(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """`words + bases[word_slots]`, with the tensor maps encoded into it, is the image of all parameters."""
+    """`image` holds all parameters. Binding adds a slot's base to some of its words, and encodes the maps."""
 
-    words: NDArray[np.int64]
-    word_slots: NDArray[np.intp]
+    image: bytes
+    addresses: tuple[tuple[int, int], ...]  # index of a 64-bit word in the image, slot
     maps: tuple[tuple[int, int, TensorMapSpec], ...]  # position in the image, slot, arguments
     launches: tuple[Launch, ...]
     uploads: tuple[Upload, ...]
@@ -141,12 +138,11 @@ class RecipeBuilder:
         self._launches += [Launch(*kernel, start, start + len(parameters)) for kernel in kernels]
 
     def finish(self) -> Recipe:
-        words = np.frombuffer(bytes(self._image.data), np.int64)
-        word_slots = np.zeros(len(words), np.intp)
-        word_slots[[position // _WORD for position in self._image.slots]] = list(self._image.slots.values())
         return Recipe(
-            words,
-            word_slots,
+            bytes(self._image.data),
+            tuple(
+                (position // _WORD, slot) for position, slot in self._image.slots.items() if slot != NULL_SLOT
+            ),
             tuple((position, *entry) for position, entry in self._image.maps.items()),
             tuple(self._launches),
             tuple(self._uploads),

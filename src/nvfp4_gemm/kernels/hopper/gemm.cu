@@ -103,6 +103,8 @@ extern "C" __global__ void __launch_bounds__(HopperPolicy::kThreads, 1)
   __syncwarp();
   cluster_arrive_relaxed();
   // What is in the parameters can be scheduled while the previous kernel ends. What is in memory cannot.
+  if (problem.sizes && 8 * threadIdx.x < problem.group_count)
+    prefetch_to_l2(problem.sizes + problem.size_stride * (8 * threadIdx.x));
   if (problem.table || problem.sizes) wait_for_previous_kernel();
   let_next_kernel_start();
   const bool schedules = warp == 0 && cluster_rank() == 0;
