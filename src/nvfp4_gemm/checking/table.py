@@ -77,7 +77,7 @@ def large_cases(facts: DeviceFacts) -> list[Case]:
             for name, case in (("long sums", long_sums), ("wide tiles cut", wide_cuts))
             for dtype in ("nvfp4", *_HALF_TYPES)
         ),
-        *_model_layers(),
+        *model_layers(),
     ]
 
 
@@ -215,7 +215,7 @@ def _sharing(facts: DeviceFacts) -> list[Case]:
     ]
 
 
-def _model_layers() -> list[Case]:
+def model_layers() -> list[Case]:
     """Both GEMMs of each model's experts, whole and split over 2, 4 and 8 GPUs."""
     cases: dict[tuple[int, int], Case] = {}
     for model, (hidden, width, has_gate) in _MODELS.items():
