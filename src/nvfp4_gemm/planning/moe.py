@@ -124,9 +124,9 @@ class _LayerPlanner:
         rows = (
             packed_rows(address, shape, scales) if self._packs else dense_view(address, "float16", 2, shape)
         )
-        is_sorted = source is not self._x
-        weights = None if is_sorted else self._input_weights
-        self._passes.quantize(source, rows, scales, maxima, weights, is_sorted)
+        is_hidden = source is not self._x
+        weights = None if is_hidden else self._input_weights
+        self._passes.quantize(source, rows, scales, maxima, weights, is_hidden)
         return rows, 1.0 if self._packs else scales
 
     def _multiply(

@@ -28,7 +28,7 @@ PASS = CStruct(
     {
         **_ROUTING,
         **_rows("source", "destination"),
-        **dict.fromkeys(("width", "type", "warp_slots", "source_is_sorted", "looks_ahead"), "I"),
+        **dict.fromkeys(("width", "type", "warp_slots", "looks_ahead"), "I"),
         **_rows("block_scales", "maxima"),
         "global_scale.address": "P",
         "global_scale.value": "f",
@@ -39,6 +39,8 @@ PASS = CStruct(
 # Atomics on one line of L2 take turns, so each expert's maximum has a line of its own.
 MAXIMUM_BYTES = 128
 
+_HIDDEN_PASSES = (moe.FIND_HIDDEN_MAXIMA, moe.QUANTIZE_HIDDEN)
+_HIDDEN_WARP_ROWS = 4
 _WARP = 32
 _SORT_CTA_PAIRS = 1024  # the share of the atomics that makes another CTA worth its reading every id
 _FEWEST_SORT_THREADS = 256
@@ -85,36 +87,28 @@ class Passes:
         scales: View,
         maxima: Address | None,
         weights: View | None,
-        is_sorted: bool,
+        is_hidden: bool,
     ) -> None:
         """Write packed codes, or float16 values. With `maxima`, which are zero, it computes `scales`."""
+        find_maxima, quantize = _HIDDEN_PASSES if is_hidden else (moe.FIND_MAXIMA, moe.QUANTIZE)
         fields: Fields = {
-            "source_is_sorted": is_sorted,
             "global_scale.address": scales.address,
             "global_scale.expert_stride": scales.strides[0],
         }
         if maxima is not None:
             fields |= {"maxima.address": maxima, "maxima.stride": MAXIMUM_BYTES}
-            self._add(moe.FIND_MAXIMA, source, weights, fields)
+            self._add(find_maxima, source, weights, fields)
         if isinstance(destination, Quantized):
             fields |= _row_fields("block_scales", destination.scales)
             destination = destination.data
-        self._add(moe.QUANTIZE, source, weights, fields | _row_fields("destination", destination))
+        self._add(quantize, source, weights, fields | _row_fields("destination", destination))
 
     def sum(self, rows: View, out: View, weights: View | None) -> None:
         self._add(moe.SUM, rows, weights, _row_fields("destination", out))
 
     def _add(self, variant: Variant, source: View, weights: View | None, fields: Fields) -> None:
         width = source.shape[1]
-        spans = self._tokens * ceil_div(width, variant.constant("SPAN_K"))
-        if variant is moe.SUM:
-            warp_slots = max(self._top_k, 1)
-        elif fields.get("source_is_sorted"):
-            warp_slots = 1
-        else:
-            token_warps = ceil_div(_SLOT_SHARING_WARPS * self._facts.sm_count, spans)
-            warp_slots = min(ceil_div(self._top_k, token_warps), _WARP)
-        warps = spans * max(ceil_div(self._top_k, warp_slots), 1)
+        warps, warp_slots = self._share_out(variant, ceil_div(width, variant.constant("SPAN_K")))
         if warps > LARGEST_SIZE:
             raise ValueError(
                 f"{self._tokens} tokens with {self._top_k} experts each make over 2^31 pieces of "
@@ -122,7 +116,7 @@ class Passes:
             )
         fields = self._routing | fields | _row_fields("source", source)
         fields |= {"width": width, "type": type_code(source.dtype), "warp_slots": warp_slots}
-        follows_gemm = variant is moe.SUM or fields.get("source_is_sorted", False)
+        follows_gemm = variant is moe.SUM or variant in _HIDDEN_PASSES
         is_small = warps <= _LOOKING_AHEAD_WARPS * self._facts.sm_count
         fields["looks_ahead"] = follows_gemm and is_small and self._top_k > 0
         if weights is not None:
@@ -130,6 +124,17 @@ class Passes:
         threads = variant.constant("THREADS")
         shape = self._shape(ceil_div(warps, threads // _WARP), threads)
         self._builder.launch(PASS.pack(fields), [(variant, shape)])
+
+    def _share_out(self, variant: Variant, row_spans: int) -> tuple[int, int]:
+        """Return the number of warps, and how many of a token's slots each one takes."""
+        if variant in _HIDDEN_PASSES:
+            return row_spans * ceil_div(self._tokens * self._top_k, _HIDDEN_WARP_ROWS), 0
+        spans = self._tokens * row_spans
+        if variant is moe.SUM:
+            return spans, max(self._top_k, 1)
+        token_warps = ceil_div(_SLOT_SHARING_WARPS * self._facts.sm_count, spans)
+        warp_slots = min(ceil_div(self._top_k, token_warps), _WARP)
+        return spans * ceil_div(self._top_k, warp_slots), warp_slots
 
     def _shape(self, ctas: int, threads: int) -> LaunchShape:
         return LaunchShape((ctas, 1, 1), threads, starts_early=self._facts.starts_early)

@@ -15,7 +15,9 @@ SORT = _variant("sort", THREADS=1024)
 GATHER = _variant("gather", THREADS=128, SPAN_K=512)
 FIND_MAXIMA = _variant("find_maxima", THREADS=128, SPAN_K=1024)
 QUANTIZE = _variant("quantize", THREADS=128, SPAN_K=512)
+FIND_HIDDEN_MAXIMA = _variant("find_hidden_maxima", THREADS=128, SPAN_K=256)
+QUANTIZE_HIDDEN = _variant("quantize_hidden", THREADS=128, SPAN_K=256)
 # No GEMM follows it, and with the whole of L1 it has more loads in flight.
 SUM = _variant("sum", runs_beside_gemm=False, THREADS=128, SPAN_K=256)
 
-VARIANTS = (ROUTE, SORT, GATHER, FIND_MAXIMA, QUANTIZE, SUM)
+VARIANTS = (ROUTE, SORT, GATHER, FIND_MAXIMA, QUANTIZE, FIND_HIDDEN_MAXIMA, QUANTIZE_HIDDEN, SUM)

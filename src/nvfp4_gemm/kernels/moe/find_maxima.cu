@@ -1,6 +1,6 @@
 // Raises `maxima`, which the sort cleared, to the largest finite magnitude that each expert is to get.
 // Macros: those of pass.cuh.
-#include "moe/pass.cuh"
+#include "moe/token_share.cuh"
 #include "quantize/finite_maximum.cuh"
 
 __device__ __forceinline__ u32 largest_bits(const uint4* quads, ElementType type) {

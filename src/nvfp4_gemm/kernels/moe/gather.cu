@@ -1,5 +1,5 @@
 // Copies each token to its experts' rows. Macros: those of pass.cuh.
-#include "moe/pass.cuh"
+#include "moe/token_share.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS) moe_gather(const __grid_constant__ Pass pass) {
   const Span span(pass);

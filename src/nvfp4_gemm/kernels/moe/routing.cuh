@@ -37,7 +37,18 @@ struct Routing {
     const u32 weight_bytes = weight_type == kFloat32 ? 4 : 2;
     const float weight = weights ? load_float(weights + u64(pair) * weight_bytes, weight_type) : 1.0f;
     const bool is_used = expert != kNoExpert;
-    const u32 first_row = global_pointer<const u32>(offsets)[is_used ? expert : 0];
-    return {expert, first_row + rank, is_used ? weight : 1.0f, rank == 0};
+    return {expert, first_row(is_used ? expert : 0) + rank, is_used ? weight : 1.0f, rank == 0};
+  }
+
+  __device__ __forceinline__ u32 first_row(u32 expert) const { return global_pointer<const u32>(offsets)[expert]; }
+  __device__ __forceinline__ u32 used_rows() const { return first_row(experts); }
+
+  // The last expert that starts at or before the row.
+  __device__ __forceinline__ u32 expert_of_row(u32 row) const {
+    u32 expert = 0;
+#pragma unroll 1
+    for (u32 step = 0x80000000u >> __clz(experts); step; step /= 2)
+      if (first_row(min(expert + step, experts)) <= row) expert = min(expert + step, experts);
+    return expert < experts ? expert : kNoExpert;
   }
 };

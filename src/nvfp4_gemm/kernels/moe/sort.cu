@@ -6,6 +6,7 @@
 //
 // Macros: THREADS, the most in a CTA.
 #include "moe/routing.cuh"
+#include "warp_scan.cuh"
 
 constexpr u32 kLoads = 8;
 
@@ -49,12 +50,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) moe_sort(const __grid_cons
   __syncthreads();
 
   if (threadIdx.x >= 32) return;
-  u32 end = counts[threadIdx.x];
-#pragma unroll
-  for (u32 distance = 1; distance < 32; distance *= 2) {
-    const u32 before = __shfl_up_sync(kAllLanes, end, distance);
-    if (threadIdx.x >= distance) end += before;
-  }
+  const u32 end = sum_through_lane(counts[threadIdx.x]);
   u32* offsets = global_pointer<u32>(routing.offsets);
   if (threadIdx.x < owned) offsets[first + threadIdx.x + 1] = lower_pairs + end;
   if (first + threadIdx.x == 0) offsets[0] = 0;

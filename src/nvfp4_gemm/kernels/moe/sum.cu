@@ -1,6 +1,6 @@
 // Adds up each token's results in float32, in the order of its slots. A lane takes eight columns.
 // Macros: those of pass.cuh.
-#include "moe/pass.cuh"
+#include "moe/token_share.cuh"
 
 constexpr u32 kLoads = 8;
 static_assert(kLaneQuads == 1);

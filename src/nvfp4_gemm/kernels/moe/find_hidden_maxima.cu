@@ -1,0 +1,24 @@
+// Raises `maxima`, which the sort cleared, to the largest finite magnitude in each expert's hidden rows.
+// CTAs go from the last row to the first, so the quantizer starts on rows that are still in L2.
+// Macros: those of pass.cuh.
+#include "moe/hidden_rows.cuh"
+#include "quantize/finite_maximum.cuh"
+
+extern "C" __global__ void __launch_bounds__(THREADS) moe_find_hidden_maxima(const __grid_constant__ Pass pass) {
+  const u32 place = lane_index() % kRowLanes;
+  const RowShare share(pass, gridDim.x - 1 - blockIdx.x, [&](u32 i) { return i * kRowLanes + place; });
+  FiniteMaximum maximum(pass.type);
+#pragma unroll
+  for (const uint4& quad : share.quads) maximum.add(quad);
+
+  // One atomic for each expert among the warp's rows, which is nearly always one.
+  u32 left = __ballot_sync(kAllLanes, share.expert != kNoExpert);
+#pragma unroll 1
+  while (left) {
+    const u32 expert = __shfl_sync(kAllLanes, share.expert, __ffs(left) - 1);
+    const bool belongs = share.expert == expert;
+    const u32 largest = (belongs ? maximum : FiniteMaximum(pass.type)).float32_bits_of_warp(pass.type);
+    if (lane_index() == 0) atomicMax(pass.maxima.row<u32>(expert), largest);
+    left &= ~__ballot_sync(kAllLanes, belongs);
+  }
+}

@@ -1,0 +1,32 @@
+// How warps share the hidden rows, which lie between the two GEMMs and are sorted by expert.
+//
+// A warp takes one span of columns of four rows. Spans are short, so that narrow experts leave few lanes idle.
+// Macros: those of pass.cuh.
+#pragma once
+#include "moe/pass.cuh"
+
+constexpr u32 kRowLanes = 8, kWarpRows = 32 / kRowLanes;
+constexpr u32 kRowQuads = SPAN_K / kQuadValues / kRowLanes;  // of one lane
+
+// A lane's values of its row, with zeros past the width and in a row that no expert has.
+struct RowShare {
+  uint4 quads[kRowQuads] = {};
+  u32 row, first_quad, expert;
+
+  // `quad_of(i)` is where the lane's quad i lies in the span. This waits for the previous kernel.
+  template <class QuadOf>
+  __device__ __forceinline__ RowShare(const Pass& pass, u32 cta, QuadOf quad_of) {
+    const u32 index = cta * (THREADS / 32) + warp_index(), spans = ceil_div(pass.width, SPAN_K);
+    row = index / spans * kWarpRows + lane_index() / kRowLanes;
+    first_quad = index % spans * (SPAN_K / kQuadValues);
+    pass.await_places();
+    const bool is_used = row < pass.routing.used_rows();
+    if (pass.looks_ahead) expert = pass.routing.expert_of_row(row), pass.await_source();
+#pragma unroll
+    for (u32 i = 0; i < kRowQuads; ++i) {
+      const u32 quad = first_quad + quad_of(i);
+      if (is_used && quad < pass.width / kQuadValues) quads[i] = pass.source.row(row)[quad];
+    }
+    if (!pass.looks_ahead) expert = pass.routing.expert_of_row(row);
+  }
+};

@@ -1,0 +1,59 @@
+// How warps share the tokens: each takes one span of columns for some slots of one token. There are no barriers.
+// Macros: those of pass.cuh.
+#pragma once
+#include "moe/pass.cuh"
+
+constexpr u32 kLaneQuads = SPAN_K / kQuadValues / 32;
+
+struct Span {
+  u32 token, first_slot, slots, first_quad;
+
+  // Past the last span, `token` is out of range.
+  __device__ __forceinline__ explicit Span(const Pass& pass) {
+    const u32 index = blockIdx.x * (THREADS / 32) + warp_index(), spans = ceil_div(pass.width, SPAN_K);
+    const u32 group = index / spans, token_groups = max(ceil_div(pass.routing.top_k, pass.warp_slots), 1);
+    first_quad = (index - group * spans) * (SPAN_K / kQuadValues);
+    token = group / token_groups;
+    first_slot = (group - token * token_groups) * pass.warp_slots;
+    slots = min(pass.warp_slots, pass.routing.top_k - first_slot);
+  }
+
+  __device__ __forceinline__ Place place_of(const Pass& pass, u32 slot) const {
+    return slot < slots ? pass.routing.place_of(token * pass.routing.top_k + first_slot + slot) : Place{};
+  }
+};
+
+// A lane's values of the source, with zeros past its width. Lane s also holds the place of the warp's slot s.
+struct Share {
+  uint4 quads[kLaneQuads] = {};
+  Place place;
+  u32 used_slots;  // a bit for each that has an expert
+
+  // The lane takes every `step`th quad of the span, from `first` on. This waits for the previous kernel.
+  __device__ __forceinline__ Share(const Pass& pass, const Span& span, u32 first, u32 step) {
+    pass.await_source();
+#pragma unroll
+    for (u32 i = 0, quad = span.first_quad + first; i < kLaneQuads; ++i, quad += step)
+      if (quad < pass.width / kQuadValues) quads[i] = pass.source.row(span.token)[quad];
+    place = span.place_of(pass, lane_index());
+    used_slots = __ballot_sync(kAllLanes, place.expert != kNoExpert);
+  }
+
+  // Calls `visit(slot, quads)` with the values that each slot's expert is to get.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_slot(const Pass& pass, Visit visit) const {
+#pragma unroll 1
+    for (u32 left = used_slots; left; left &= left - 1) {
+      const u32 slot = __ffs(left) - 1;
+      uint4 weighted[kLaneQuads];
+#pragma unroll
+      for (u32 i = 0; i < kLaneQuads; ++i) weighted[i] = quads[i];
+      if (pass.routing.weights) {
+        const float weight = __shfl_sync(kAllLanes, place.weight, slot);
+#pragma unroll
+        for (uint4& quad : weighted) quad = scale_quad(quad, weight, pass.type);
+      }
+      visit(slot, weighted);
+    }
+  }
+};
