@@ -7,12 +7,13 @@ from cli.sample_reports import empty_report
 import nvfp4_gemm as nv
 from nvfp4_gemm.benchmark.moe import least_bytes
 from nvfp4_gemm.benchmark.moe_layer import Mode, check_layer, checked_weights, projections, random_routing
-from nvfp4_gemm.benchmark.operands import activation_pattern
+from nvfp4_gemm.benchmark.operands import activation_pattern, hidden_pattern
 from nvfp4_gemm.benchmark.results import LayerTiming
 from nvfp4_gemm.benchmark.table import render
 from nvfp4_gemm.benchmark.verification import WrongResultError
 from nvfp4_gemm.checking import small_simulator
 from nvfp4_gemm.checking.models import MODELS, Model
+from nvfp4_gemm.runtime.arrays import numpy_dtype
 
 TINY = Model("tiny", experts=5, top_k=2, hidden_size=64, expert_width=32)
 
@@ -32,6 +33,14 @@ def test_the_check_takes_the_layers_result_and_no_other(mode):
     result[np.flatnonzero(~weights.any(axis=1))[0], 0] = 1
     with pytest.raises(WrongResultError, match="is not 0"):
         check_layer(TINY, mode, ids, weights, result)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_hidden_values_are_exact_in_their_type_and_use_its_last_bit(dtype):
+    values = hidden_pattern(dtype).rows(np.arange(64), 256)
+    rounded = values.astype(numpy_dtype(dtype))
+    assert np.array_equal(rounded.astype(np.float64), values)
+    assert 0.45 < np.mean(rounded.view(np.uint16) % 2) < 0.55
 
 
 def test_least_bytes():

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import cupy
 from numpy.typing import NDArray
 
+from nvfp4_gemm.benchmark.operands import ValuePattern
 from nvfp4_gemm.benchmark.shapes import Shape
 from nvfp4_gemm.benchmark.timing import Capture, Work, capture_with_cupy
 
@@ -35,3 +36,4 @@ class StackedGemm(NamedTuple):
     new_weights: Callable[[Shape], Any]
     new_call: Callable[[Shape, Any], tuple[Work, cupy.ndarray]]  # on new activations; its poisoned output
     capture: Capture = capture_with_cupy
+    values: ValuePattern | None = None  # of 16-bit activations, if not the usual ones

@@ -18,7 +18,7 @@ from nvfp4_gemm.benchmark.moe_layer import (
     projections,
     random_routing,
 )
-from nvfp4_gemm.benchmark.operands import activation_pattern
+from nvfp4_gemm.benchmark.operands import activation_pattern, hidden_pattern
 from nvfp4_gemm.benchmark.progress import Progress
 from nvfp4_gemm.benchmark.results import LAYER_BYTES_FACTOR, LAYER_FIXED_US, LayerTiming
 from nvfp4_gemm.benchmark.shapes import VALUE_BYTES, Shape
@@ -39,7 +39,8 @@ def describe_method(rounds: int) -> str:
     return (
         "Each token picks its experts at random. The layer and each of its GEMMs, as a plain expert_gemm on "
         "the same group sizes, run in CUDA graphs of their own that rotate over experts and copies as the "
-        f"sweep's do, and take turns for {rounds} bursts. The allowance is the two GEMMs, plus "
+        f"sweep's do, and take turns for {rounds} bursts. In W4A16 the second GEMM's activations use every "
+        "bit of their type, as the layer's do. The allowance is the two GEMMs, plus "
         f"{LAYER_BYTES_FACTOR} times the least bytes of the gather and the sum at the bandwidth of a copy, "
         f"plus {LAYER_FIXED_US} us. A time is reported only if, with the weights of all but "
         f"{CHECKED_EXPERTS} experts zeroed, {CHECKED_TOKENS} tokens are within the reference's bound and "
@@ -74,7 +75,10 @@ class _LayerBench:
     def __init__(self, model: Model, mode: Mode, setting: ours.Setting, facts: DeviceFacts) -> None:
         self.name = f"{mode.name}, {setting.kernel}" if setting.kernel else mode.name
         self._model, self._mode, self._kernel, self._facts = model, mode, setting.kernel, facts
-        self._benches = {name: StackedBench(ours.stacked_gemm(setting), facts) for name in model.gemms()}
+        values = {"up": None, "down": None if mode.activations == "nvfp4" else hidden_pattern(mode.dtype)}
+        self._benches = {
+            name: StackedBench(ours.stacked_gemm(setting, values[name]), facts) for name in model.gemms()
+        }
         self._copies: dict[int, MoE] = {}
 
     def measure(self, tokens: int, rounds: int) -> LayerTiming:

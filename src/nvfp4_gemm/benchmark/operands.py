@@ -21,37 +21,41 @@ _BLOCKS = 262139
 _SCALE_BYTES = (0x28, 0x40)
 
 
-class Pattern:
-    def __init__(self, seed: int) -> None:
-        random = np.random.default_rng(seed)
-        self.data = random.integers(0, 256, (_BLOCKS, BLOCK_VALUES // 2), np.uint8)
-        self.scales = random.integers(*_SCALE_BYTES, (_BLOCKS, 1), np.uint8)
-        self._values = reference.decode(self.data, self.scales)
+class ValuePattern:
+    def __init__(self, values: NDArray[np.float64]) -> None:
+        self._values = values
+        self._on_gpu = functools.cache(lambda dtype: cupy.asarray(values.astype(numpy_dtype(dtype))))
 
     def rows(self, indices: NDArray[np.intp], k: int) -> NDArray[np.float64]:
         """Return the values of some rows of a matrix, or of a stack whose rows are counted through."""
         return self._values.take(_blocks_of(indices, k), axis=0).reshape(len(indices), k)
 
+    def decoded(self, dtype: str, *shape: int) -> cupy.ndarray:
+        """Return a new float16 or bfloat16 array on the GPU."""
+        return repeated(self._on_gpu(dtype), shape)
+
+
+class Pattern(ValuePattern):
+    def __init__(self, seed: int) -> None:
+        random = np.random.default_rng(seed)
+        self.data = random.integers(0, 256, (_BLOCKS, BLOCK_VALUES // 2), np.uint8)
+        self.scales = random.integers(*_SCALE_BYTES, (_BLOCKS, 1), np.uint8)
+        super().__init__(reference.decode(self.data, self.scales))
+
     def packed_rows(self, indices: NDArray[np.intp], k: int) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
-        """Return the data and the row-layout scales of such rows."""
+        """Return the data and the row-layout scales of some rows."""
         blocks = _blocks_of(indices, k)
         return self.data.take(blocks, axis=0).reshape(*indices.shape, k // 2), self.scales.take(blocks)
 
     def packed(self, *shape: int) -> tuple[cupy.ndarray, cupy.ndarray]:
         """Return new data and row-layout scales on the GPU, for a shape in values."""
         *leading, k = shape
-        data, scales = self._on_gpu["data"], self._on_gpu["scales"]
+        data, scales = self._packed_on_gpu
         return repeated(data, (*leading, k // 2)), repeated(scales, (*leading, k // BLOCK_VALUES))
 
-    def decoded(self, dtype: str, *shape: int) -> cupy.ndarray:
-        """Return a new float16 or bfloat16 array on the GPU."""
-        return repeated(self._on_gpu[dtype], shape)
-
     @functools.cached_property
-    def _on_gpu(self) -> dict[str, cupy.ndarray]:
-        arrays = {"data": self.data, "scales": self.scales}
-        arrays |= {name: self._values.astype(numpy_dtype(name)) for name in ("float16", "bfloat16")}
-        return {name: cupy.asarray(array) for name, array in arrays.items()}
+    def _packed_on_gpu(self) -> tuple[cupy.ndarray, cupy.ndarray]:
+        return cupy.asarray(self.data), cupy.asarray(self.scales)
 
 
 def _blocks_of(rows: NDArray[np.intp], k: int) -> NDArray[np.intp]:
@@ -67,3 +71,10 @@ def activation_pattern() -> Pattern:
 @functools.cache
 def weight_pattern() -> Pattern:
     return Pattern(seed=2)
+
+
+@functools.cache
+def hidden_pattern(dtype: str) -> ValuePattern:
+    """Values like those between a layer's GEMMs. Using every bit, they draw more power and so take longer."""
+    gate, up = np.random.default_rng(6).standard_normal((2, _BLOCKS, BLOCK_VALUES))
+    return ValuePattern((gate / (1 + np.exp(-gate)) * up).astype(numpy_dtype(dtype)).astype(np.float64))

@@ -10,7 +10,7 @@ import numpy as np
 
 from nvfp4_gemm.benchmark.contender import Contender, Entry, StackedGemm
 from nvfp4_gemm.benchmark.memory import poisoned
-from nvfp4_gemm.benchmark.operands import activation_pattern, weight_pattern
+from nvfp4_gemm.benchmark.operands import ValuePattern, activation_pattern, weight_pattern
 from nvfp4_gemm.benchmark.shapes import Shape
 from nvfp4_gemm.benchmark.timing import Work
 from nvfp4_gemm.gemm import expert_gemm, grouped_gemm, plan_expert_gemm, plan_grouped_gemm
@@ -55,7 +55,7 @@ def new_weights(shape: Shape, form: str, is_raw: bool) -> Any:
     return [laid_out(data[group], scales[group]) for group in range(shape.groups)]
 
 
-def new_call(shape: Shape, setting: Setting, weights: Any) -> Call:
+def new_call(shape: Shape, setting: Setting, weights: Any, pattern: ValuePattern | None = None) -> Call:
     """Return a call on new activations and a new, poisoned output."""
     tokens = sum(shape.tokens)
     spans = [slice(*bounds) for bounds in itertools.pairwise(shape.offsets)]
@@ -69,7 +69,7 @@ def new_call(shape: Shape, setting: Setting, weights: Any) -> Call:
         else:
             a = NVFP4Tensor(data, scales, scale_layout="rows")
     else:
-        values = activation_pattern().decoded(setting.activations, tokens, shape.k)
+        values = (pattern or activation_pattern()).decoded(setting.activations, tokens, shape.k)
         a = [values[span] for span in spans] if is_grouped else values
 
     out = poisoned((tokens, shape.rows), "bfloat16" if setting.activations == "bfloat16" else "float16")
@@ -79,13 +79,13 @@ def new_call(shape: Shape, setting: Setting, weights: Any) -> Call:
     return Call(run, plan, out)
 
 
-def stacked_gemm(setting: Setting) -> StackedGemm:
+def stacked_gemm(setting: Setting, values: ValuePattern | None = None) -> StackedGemm:
     def planned_call(shape: Shape, weights: Any) -> tuple[Work, cupy.ndarray]:
-        call = new_call(shape, setting, weights)
+        call = new_call(shape, setting, weights, values)
         return call.plan().run, call.out
 
     weights = functools.partial(new_weights, form=setting.form, is_raw=setting.is_raw)
-    return StackedGemm(setting.name, True, weights, planned_call)
+    return StackedGemm(setting.name, True, weights, planned_call, values=values)
 
 
 def entries(shape: Shape, sets: int, settings: Sequence[Setting]) -> list[Entry]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from nvfp4_gemm.benchmark import rotation
 from nvfp4_gemm.benchmark.contender import StackedGemm
+from nvfp4_gemm.benchmark.operands import activation_pattern
 from nvfp4_gemm.benchmark.progress import reason_for
 from nvfp4_gemm.benchmark.shapes import Shape
 from nvfp4_gemm.benchmark.timing import Replay
@@ -51,6 +52,6 @@ class StackedBench:
             if self.gemm.is_ours:
                 raise
             raise RefusedError(reason_for(error)) from error
-        check_some_groups(rotated, out)
+        check_some_groups(rotated, out, self.gemm.values or activation_pattern())
         runs *= laps_for(len(runs), hit.moved_bytes())
         return Replay(self.gemm.capture(runs), len(runs), runs)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nvfp4_gemm import reference
-from nvfp4_gemm.benchmark.operands import activation_pattern, weight_pattern
+from nvfp4_gemm.benchmark.operands import ValuePattern, activation_pattern, weight_pattern
 from nvfp4_gemm.benchmark.shapes import Shape
 
 SAMPLED_TOKENS = 32
@@ -60,7 +60,7 @@ class Expected:
             _check_group(group, result, result[np.ix_(*grid[:2])], grid)
 
 
-def check_some_groups(shape: Shape, out: Any) -> None:
+def check_some_groups(shape: Shape, out: Any, activations: ValuePattern) -> None:
     """Check a few rows of the first, last, largest and smallest group of a CuPy `[T, N]`."""
     hit = [group for group, size in enumerate(shape.tokens) if size]
     offsets, size_of = shape.offsets, shape.tokens.__getitem__
@@ -68,7 +68,7 @@ def check_some_groups(shape: Shape, out: Any) -> None:
         tokens = offsets[group] + spread(size_of(group), _TOKENS_OF_SOME_GROUPS)
         rows = spread(shape.rows, SAMPLED_ROWS)
         truth = reference.gemm(
-            activation_pattern().rows(tokens, shape.k),
+            activations.rows(tokens, shape.k),
             weight_pattern().rows(group * shape.rows + rows, shape.k),
         )
         result = np.stack([out[token].get() for token in tokens.tolist()])
