@@ -61,6 +61,7 @@ RESULTS = {
         sub.u64 %d1, %d2, %d1; div.u64 %d1, %d1, 1000; cvt.u32.u64 %r1, %d1;""",
         np.full(32, 5),
     ),
+    "a profiler's event": ("add.u32 %r1, %t, 1; pmevent 0; add.u32 %r1, %r1, 1;", T + 2),
     "shuffle up": (
         "shfl.sync.up.b32 %r1|%p1, %t, 2, 0, -1; @!%p1 mov.u32 %r1, 99;",
         np.where(T < 2, 99, T - 2),

@@ -44,7 +44,8 @@ class Unit:
     @property
     def options(self) -> list[str]:
         defines = [f"-D{name}={value:d}" for name, value in self.variant.defines]
-        return [f"--gpu-architecture={self.architecture}", *OPTIONS, *defines]
+        level = f"--ptxas-options=-O{self.variant.ptxas_level}"
+        return [f"--gpu-architecture={self.architecture}", *OPTIONS, level, *defines]
 
     @property
     def fingerprint(self) -> str:

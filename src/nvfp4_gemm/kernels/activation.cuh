@@ -6,6 +6,8 @@
 #include "integers.cuh"
 #include "ptx/approximate.cuh"
 #include "ptx/maximum.cuh"
+#include "ptx/scheduling.cuh"
+#include "ptx/warp.cuh"
 
 constexpr u32 kGateRows = 8;
 
@@ -25,16 +27,43 @@ struct Activation {
   // The column of the output at which rows from a multiple of 16 begin.
   __device__ __forceinline__ u32 channel_of(u32 row) const { return row >> is_gated(); }
 
+  // A copy that ptxas cannot fetch from the parameters again at every use. A whole warp makes it.
+  __device__ __forceinline__ Activation in_registers() const {
+    const auto copy = [](float value) { return __uint_as_float(uniform(__float_as_uint(value))); };
+    return {uniform(is_gated()), ActivationKind(uniform(kind)), copy(limit), linear, cubic, copy(up_offset)};
+  }
+
+  __device__ __forceinline__ float capped(float value) const { return min_or_nan(value, limit); }
+
+  __device__ __forceinline__ float exponent(float gate) const {
+    return __fmul_rn(gate, __fmaf_rn(__fmul_rn(cubic, gate), gate, linear));
+  }
+
+  __device__ __forceinline__ float weighted(float gate, float sigmoid) const {
+    return __fmul_rn(gate, kind == kSquaredRelu ? fmaxf(gate, 0.0f) : sigmoid);
+  }
+
+  __device__ __forceinline__ float linear_half(float up) const {
+    const float half = __fadd_rn(max_or_nan(capped(up), -limit), up_offset);
+    return is_gated() ? half : 1.0f;
+  }
+
   __device__ __forceinline__ float apply(float value) const {
-    const float capped = min_or_nan(value, limit);
-    const float exponent = __fmul_rn(capped, __fmaf_rn(__fmul_rn(cubic, capped), capped, linear));
-    const float sigmoid = approximate_reciprocal(__fadd_rn(1.0f, approximate_exp2(exponent)));
-    return __fmul_rn(capped, kind == kSquaredRelu ? fmaxf(capped, 0.0f) : sigmoid);
+    const float gate = capped(value);
+    return weighted(gate, approximate_reciprocal(__fadd_rn(1.0f, approximate_exp2(exponent(gate)))));
   }
 
   // Without a gate, `up` plays no part.
-  __device__ __forceinline__ float apply(float gate, float up) const {
-    const float linear_half = __fadd_rn(max_or_nan(min_or_nan(up, limit), -limit), up_offset);
-    return __fmul_rn(apply(gate), is_gated() ? linear_half : 1.0f);
+  __device__ __forceinline__ float apply(float gate, float up) const { return __fmul_rn(apply(gate), linear_half(up)); }
+
+  // The same for several, a step at a time. Short of registers, ptxas would finish each before it began the next.
+  template <u32 kCount>
+  __device__ __forceinline__ void apply(float (&gates)[kCount], float (&ups)[kCount]) const {
+    float terms[kCount];
+    in_step<kCount>([&](u32 i) { gates[i] = pinned(capped(gates[i])); });
+    in_step<kCount>([&](u32 i) { terms[i] = pinned(exponent(gates[i])); });
+    in_step<kCount>([&](u32 i) { terms[i] = pinned(approximate_exp2(terms[i])), ups[i] = pinned(linear_half(ups[i])); });
+    in_step<kCount>([&](u32 i) { terms[i] = pinned(approximate_reciprocal(__fadd_rn(1.0f, terms[i]))); });
+    in_step<kCount>([&](u32 i) { gates[i] = pinned(__fmul_rn(weighted(gates[i], terms[i]), ups[i])); });
   }
 };

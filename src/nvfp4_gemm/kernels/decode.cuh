@@ -5,6 +5,7 @@
 // itself times a power of two, then rounds nothing, because the product has six significant bits.
 #pragma once
 #include "ptx/half.cuh"
+#include "ptx/scheduling.cuh"
 
 constexpr float kShrink = 128.0f;  // the products come out this much too small
 constexpr u32 kShrinkAsFloat16 = 0x58005800u;
@@ -71,7 +72,7 @@ struct Bfloat16Decoder {
   // Three more exponent bits make a zero scale 2^97. Taking that off again is lost in the rounding of any other.
   static __device__ __forceinline__ u32 fragment_scales(u32 word, u32 half) {
     constexpr u32 kTwoToThe97 = 0x70007000u;
-    const u32 raised = select_bits<0x0FF00FF0u>(__funnelshift_l(word, word, 8 * half + 29), kTwoToThe97);
+    const u32 raised = select_bits<0x0FF00FF0u>(__funnelshift_l(word, word, 8 * half + 29), held(kTwoToThe97));
     return add_bfloat16(raised, kTwoToThe97 | 0x80008000u);
   }
 

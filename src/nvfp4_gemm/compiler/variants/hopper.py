@@ -18,6 +18,8 @@ def _hopper(prepared: bool, activation_type: str) -> Variant:
             ("TABLE_BYTES", TABLE_BYTES),
         ),
         _HOPPER_SHARED_BYTES,
+        # It compiles sooner, and its main loops run faster for staying nearer to the source's order.
+        ptxas_level=1,
     )
 
 

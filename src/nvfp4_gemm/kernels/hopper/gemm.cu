@@ -19,7 +19,7 @@
 //
 //   barrier                arrivals                            waited on by
 //   weights_loaded[s]      warp 1, and the bytes               math warps
-//   weights_read[s]        8: this CTA's math warps            warp 1
+//   weights_read[s]        256: this CTA's math threads        warp 1
 //   activations_loaded[s]  warp 2 of both CTAs, and the bytes  math warps
 //   activations_read[s]    16: the math warps of both CTAs     warp 2
 //   tile_wanted            warp 1, near the end of a tile      warp 0
@@ -79,7 +79,7 @@ __device__ __forceinline__ void init_weight_barriers(Storage& storage) {
 #pragma unroll
   for (u32 stage = 0; stage < kWeightStages; ++stage) {
     barrier_init(shared_address(&storage.weights_loaded[stage]), 1);
-    barrier_init(shared_address(&storage.weights_read[stage]), kMathWarps);
+    barrier_init(shared_address(&storage.weights_read[stage]), kMathThreads);
   }
 #pragma unroll
   for (u32 slot = 0; slot < storage.queue.kSlots; ++slot) storage.queue.init_slot(slot, kMathWarps + 3);

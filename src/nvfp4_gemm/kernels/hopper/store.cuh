@@ -106,13 +106,14 @@ __device__ __forceinline__ void store_activated(const Results& results, const Ac
     read_part(results, part, values);
 #pragma unroll 1
     for (u32 half = 0; half < halves; ++half) {
-      float channel[kPartTokens / 4];
+      float channel[kPartTokens / 4], ups[kPartTokens / 4];
 #pragma unroll
       for (u32 i = 0; i < kPartTokens / 4; ++i) {
         float* rows = values + i / 2 * 4 + i % 2;
-        channel[i] = activation.apply(rows[0], rows[2]);
+        channel[i] = rows[0], ups[i] = rows[2];
         rows[0] = rows[2];
       }
+      activation.apply(channel, ups);
       const auto pair = [&](u32 i) { return round_pair(channel[i], channel[i + 1], type); };
       store_matrices_transposed(lines + lane * 128 + (first_word + half ^ lane % 8) * 16,
                                 {pair(0), pair(2), pair(4), pair(6)});
@@ -151,7 +152,7 @@ __device__ __forceinline__ void store_tile(const Tile& tile, const Destination& 
 
   const u32 buffer = shared_address(storage.results[warpgroup]);
   if (problem.activation.kind != kNoActivation)
-    store_activated(results, problem.activation, type, buffer, kStoreBarriers + warpgroup, thread);
+    store_activated(results, problem.activation.in_registers(), type, buffer, kStoreBarriers + warpgroup, thread);
   else if (!destination.takes_wide_stores(type) || rows % 8)
     store_elements(results, destination.row_stride, type);
   else if (type == kFloat16)

@@ -34,10 +34,10 @@ class WeightReader {
   }
 
   // Hands the stage back. Called after the last load from it.
+  // Every lane arrives: that costs no more than electing one, which compute-sanitizer takes for a race.
   __device__ __forceinline__ void release() {
     fence_async_proxy();  // without it, TMA's next write can overtake the loads
-    __syncwarp();
-    barrier_arrive_if(lane_index() == 0, shared_address(&storage_.weights_read[turn_ % kWeightStages]));
+    barrier_arrive(shared_address(&storage_.weights_read[turn_ % kWeightStages]));
     ++turn_;
   }
 

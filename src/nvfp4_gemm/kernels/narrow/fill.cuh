@@ -91,14 +91,14 @@ __device__ __forceinline__ void fill_stages(const Problem& problem, Storage& sto
         const u32 warps_with_rows = (1 << ceil_div(min(tile.rows - tile.first_row, kAtomRows), kWarpRows)) - 1;
         stage.note = {tile.tokens, tile.first_row, tile.rows, tile.k, warps_with_rows & tile.own_warps};
       }
-      __syncwarp();
-      if (lane_index() == 0) barrier_arrive(filled);
+      barrier_arrive(filled);
     }
     block -= blocks;
   }
-  if (block == 0 && lane_index() == 0) {
+  if (block == 0) {
     barrier_wait(emptied, parity);
-    stage.note.tokens = 0;
-    barrier_arrive(filled), barrier_arrive(filled);
+    if (lane_index() == 0) stage.note.tokens = 0, barrier_arrive(filled);
+    __syncwarp();
+    barrier_arrive(filled);
   }
 }

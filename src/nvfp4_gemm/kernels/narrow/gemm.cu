@@ -12,10 +12,10 @@
 //   105 KiB  the ring: weights, 16-bit tokens and a note for each of four stages
 //   4 KiB    where each group's tiles end
 //
-//   barrier        arrivals                                        waited on by
-//   __syncthreads  all warps, once they have counted the tiles     all warps
-//   filled[s]      warp 8 + s, before and after; the copies' bytes  warps 0-7
-//   emptied[s]     8: warps 0-7                                    warp 8 + s
+//   barrier        arrivals                                                  waited on by
+//   __syncthreads  all warps, once they have counted the tiles               all warps
+//   filled[s]      33: warp 8 + s, one lane before and all after; the bytes  warps 0-7
+//   emptied[s]     256: the lanes of warps 0-7                               warp 8 + s
 //
 // Macros: PREPARED (always 1), BFLOAT16 (activations), THREADS, WIDEST, MOST_GROUPS, SHARED_BYTES, TABLE_BYTES.
 #include "narrow/fill.cuh"
@@ -28,8 +28,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   const Problem& problem = arguments.problem;
   const u32 warp = warp_index();
   if (warp >= kMathWarps && elect_one()) {
-    barrier_init(shared_address(&storage.filled[warp - kMathWarps]), 2);
-    barrier_init(shared_address(&storage.emptied[warp - kMathWarps]), kMathWarps);
+    barrier_init(shared_address(&storage.filled[warp - kMathWarps]), 1 + 32);
+    barrier_init(shared_address(&storage.emptied[warp - kMathWarps]), 32 * kMathWarps);
     fence_barrier_init();
   }
   __syncwarp();

@@ -88,8 +88,7 @@ class Multiplier {
 
   __device__ __forceinline__ void release() {
     fence_async_proxy();  // without it, TMA's next write can overtake the loads
-    __syncwarp();
-    barrier_arrive_if(lane_index() == 0, shared_address(&storage_.emptied[turn_++ % kStages]));
+    barrier_arrive(shared_address(&storage_.emptied[turn_++ % kStages]));
   }
 
   Storage& storage_;

@@ -20,7 +20,11 @@ __device__ __forceinline__ u32 multiply_bfloat16(u32 left, u32 right) {
 
 __device__ __forceinline__ u32 add_bfloat16(u32 left, u32 right) {
   u32 sum;
+#if __CUDA_ARCH__ >= 900
+  asm("add.rn.bf16x2 %0, %1, %2;" : "=r"(sum) : "r"(left), "r"(right));
+#else
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(left), "r"(0x3F803F80u), "r"(right));
+#endif
   return sum;
 }
 

@@ -80,6 +80,12 @@ def _nanosleep(e: Emitter) -> None:
     e.perform(_sleep, e.value(e.arguments(1)[0], 32))
 
 
+@instruction("pmevent")
+def _monitor_event(e: Emitter) -> None:
+    """Only a profiler sees it."""
+    e.arguments(1)
+
+
 @instruction("griddepcontrol")
 def _grid_dependency(e: Emitter) -> None:
     if e.need("wait", "launch_dependents") == "wait":
