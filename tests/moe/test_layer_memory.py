@@ -125,6 +125,7 @@ def test_construction_copies_no_whole_stack():
     [
         ("sm_90a", W4A16, "sort gather hopper_gemm hopper_gemm sum"),
         ("sm_90a", W4A4_GIVEN, "sort quantize hopper_gemm quantize_hidden hopper_gemm sum"),
+        ("sm_90a", W4A4, "sort find_maxima quantize hopper_gemm quantize_hidden hopper_gemm sum"),
         (
             "sm_80",
             W4A4,

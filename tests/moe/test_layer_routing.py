@@ -88,6 +88,7 @@ def test_no_tokens_no_slots_and_no_experts_and_then_a_normal_call(mode, place):
     [
         (2, 11, 3, 16, 16, W4A16),
         (33, 35, 2, 16, 16, W4A16),
+        (33, 35, 2, 16, 16, W4A4 | {"weight_on_input": True}),
         (3, 4, 70, 16, 16, W4A4),
         (2, 2, 2, 1040, 16, W4A4 | {"weight_on_input": True}),
         (2, 2, 2, 528, 16, W4A16),
@@ -97,6 +98,7 @@ def test_no_tokens_no_slots_and_no_experts_and_then_a_normal_call(mode, place):
     ids=[
         "a second batch of slots",
         "more slots than lanes",
+        "maxima found beside the sort",
         "three sorting CTAs",
         "spans of x",
         "copied spans",
@@ -185,3 +187,19 @@ def test_a_token_of_nans_spoils_no_other(mode, place):
     expected = layer(x, ids, gains)
     x[0] = np.nan
     assert_same_bits(layer(x, ids, gains)[1:], expected[1:])
+
+
+@pytest.mark.parametrize("has_gate, dtype", [(True, np.float16), (False, BFLOAT16)])
+def test_a_gemm_that_finds_the_maxima_counts_only_finite_values_that_it_stores(has_gate, dtype, place):
+    """The narrow build leaves the maxima to a pass of their own, and its sums have the same bits."""
+    gate, up, down = random_weights(width=80)
+    x, ids, gains = random_inputs(21, dtype=dtype)
+    x[0], ids[0] = np.nan, [0, 1]
+    # Without it, the zeros that pad a tile could not raise a maximum.
+    bias = {"up_bias": np.full((3, 80), 4, np.float32)}
+    device, weights = device_at(place, "hopper"), (gate if has_gate else None, up, down)
+    wide, narrow = (
+        nv.MoE(*weights, device=device, kernel=f"hopper ({build} build)", **bias, **W4A4)(x, ids, gains)
+        for build in ("wide", "narrow")
+    )
+    assert_same_bits(wide[1:], narrow[1:])

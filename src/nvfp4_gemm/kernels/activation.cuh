@@ -21,6 +21,10 @@ struct Activation {
   u64 up_global_scales;  // one for each expert; zero if there is no gate
   ActivationKind kind;
   float limit, linear, cubic, up_offset;
+  u32 maxima_stride;  // zero without `maxima`
+  u64 maxima;         // a word for each expert, which hopper/store.cuh raises; zero if they are not wanted
+
+  __device__ __forceinline__ u64 maximum_of(u32 expert) const { return maxima + u64(maxima_stride) * expert; }
 
   __device__ __forceinline__ bool is_gated() const { return up_global_scales; }
 

@@ -17,3 +17,5 @@ class GemmKernel(NamedTuple):
     suits: Callable[[Problem, DeviceFacts], bool] = lambda problem, facts: True
     # Whether its tensor cores take NVFP4 activations as they are, where the others decode them first.
     multiplies_nvfp4: bool = False
+    # Whether it would fill in `FusedActivation.maxima` for a problem.
+    finds_maxima: Callable[[Problem, DeviceFacts], bool] = lambda problem, facts: False

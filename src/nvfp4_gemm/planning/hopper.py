@@ -1,7 +1,6 @@
 """Plans the `hopper` kernel. Its tiles are chosen on the device, so this only has to bound them."""
 
 from collections.abc import Callable
-from functools import partial
 
 from nvfp4_gemm.compiler.variants import TABLE_BYTES, Variant
 from nvfp4_gemm.compiler.variants.hopper import HOPPER, NARROW
@@ -43,17 +42,19 @@ def refusal(facts: DeviceFacts, activation_type: str) -> str | None:
     return "it needs two SMs" if facts.sm_count < CTAS else None
 
 
-def plan(
-    problem: Problem,
-    facts: DeviceFacts,
-    builder: RecipeBuilder,
-    goes_narrow: Callable[[Problem, DeviceFacts], bool] = narrow.is_faster,
-) -> None:
-    for part, (is_prepared, half_type) in by_weight_layout(problem):
-        if is_prepared and narrow.can_run(part) and goes_narrow(part, facts):
-            narrow.plan_launch(part, NARROW[half_type], facts, builder)
-        else:
-            _plan_launch(part, HOPPER[is_prepared, half_type], facts, builder)
+def _kernel(prefers_narrow: Callable[[Problem, DeviceFacts], bool]) -> GemmKernel:
+    def goes_wide(part: Problem, facts: DeviceFacts) -> bool:
+        is_prepared = part.groups[0].b.layout == "fragments"
+        return not (is_prepared and narrow.can_run(part) and prefers_narrow(part, facts))
+
+    def plan(problem: Problem, facts: DeviceFacts, builder: RecipeBuilder) -> None:
+        for part, (is_prepared, half_type) in by_weight_layout(problem):
+            if goes_wide(part, facts):
+                _plan_launch(part, HOPPER[is_prepared, half_type], facts, builder)
+            else:
+                narrow.plan_launch(part, NARROW[half_type], facts, builder)
+
+    return GemmKernel(refusal, plan, finds_maxima=goes_wide)
 
 
 def _plan_launch(problem: Problem, variant: Variant, facts: DeviceFacts, builder: RecipeBuilder) -> None:
@@ -144,8 +145,8 @@ def _sharing_fields(problem: Problem, workers: int, facts: DeviceFacts, builder:
     }
 
 
-KERNELS = {"hopper": GemmKernel(refusal, plan)}
+KERNELS = {"hopper": _kernel(narrow.is_faster)}
 FORCED_BUILDS = {
-    "hopper (wide build)": GemmKernel(refusal, partial(plan, goes_narrow=lambda *_: False)),
-    "hopper (narrow build)": GemmKernel(refusal, partial(plan, goes_narrow=lambda *_: True)),
+    "hopper (wide build)": _kernel(lambda *_: False),
+    "hopper (narrow build)": _kernel(lambda *_: True),
 }

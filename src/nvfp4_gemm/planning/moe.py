@@ -95,13 +95,15 @@ class _LayerPlanner:
             first = self._multiply(results, 1.0, layer.up, hidden, layer.activation)
             return first, self._multiply(hidden, 1.0, layer.down, results, None)
 
+        if input_maxima is not None:
+            self._passes.find_maxima(self._x, input_maxima, self._input_weights)
         rows, alpha = self._quantize(self._x, results.address, layer.up, input_maxima)
-        first = self._multiply(rows, alpha, layer.up, hidden, layer.activation)
+        first = self._multiply(rows, alpha, layer.up, hidden, layer.activation._replace(maxima=hidden_maxima))
         address = self._builder.scratch(packed_bytes(*hidden.shape)) if self._packs else hidden.address
         rows, alpha = self._quantize(hidden, address, layer.down, hidden_maxima)
         return first, self._multiply(rows, alpha, layer.down, results, None)
 
-    def _sort(self) -> list[Address | None]:
+    def _sort(self) -> list[View | None]:
         """Return the maxima of each GEMM whose activations' scales are to be computed."""
         layer = self._layer
         computes = [layer.quantizes and part.input_scales is None for part in (layer.up, layer.down)]
@@ -111,10 +113,12 @@ class _LayerPlanner:
         cleared = self._builder.counters = self._builder.scratch(cleared_bytes)
         self._passes.sort(cleared, cleared_bytes)
         starts = counter_bytes, cleared_bytes - maxima_bytes
-        return [cleared.plus(start) if used else None for start, used in zip(starts, computes, strict=True)]
+        shape = (len(layer.experts),)
+        maxima = [View(*cleared.plus(start), "float32", 4, shape, (MAXIMUM_BYTES,)) for start in starts]
+        return [view if is_used else None for view, is_used in zip(maxima, computes, strict=True)]
 
     def _quantize(
-        self, source: View, address: Address, projection: Projection, maxima: Address | None
+        self, source: View, address: Address, projection: Projection, maxima: View | None
     ) -> tuple[Quantized | View, Scalar]:
         """Return a GEMM's activations and alpha. One that would decode NVFP4 gets the values decoded."""
         shape, experts = (self._ids.size, source.shape[1]), len(self._layer.experts)
@@ -141,9 +145,12 @@ class _LayerPlanner:
         offsets, named = self._passes.offsets, self._layer.kernel
         # A pass always follows the sort, and it lets the next kernel start only once the sort has ended.
         problem = Problem(Form.OFFSETS, (group,), offsets, out.dtype, named, 0, activation, is_settled=True)
-        kernel = choose_kernel(problem, self._facts)
-        kernel_named(kernel).plan(problem, self._facts, self._builder)
-        return kernel
+        name = choose_kernel(problem, self._facts)
+        kernel = kernel_named(name)
+        kernel.plan(problem, self._facts, self._builder)
+        if activation and activation.maxima and not kernel.finds_maxima(problem, self._facts):
+            self._passes.find_hidden_maxima(out, activation.maxima)
+        return name
 
     def _new_rows(self, rows: int, width: int) -> View:
         return dense_view(self._builder.scratch(2 * rows * width), self._x.dtype, 2, (rows, width))

@@ -80,28 +80,33 @@ class Passes:
     def gather(self, tokens: View, rows: View, weights: View | None) -> None:
         self._add(moe.GATHER, tokens, weights, _row_fields("destination", rows))
 
+    def find_maxima(self, tokens: View, maxima: View, weights: View | None) -> None:
+        self._add(moe.FIND_MAXIMA, tokens, weights, _row_fields("maxima", maxima))
+
+    def find_hidden_maxima(self, rows: View, maxima: View) -> None:
+        self._add(moe.FIND_HIDDEN_MAXIMA, rows, None, _row_fields("maxima", maxima))
+
     def quantize(
         self,
         source: View,
         destination: Quantized | View,
         scales: View,
-        maxima: Address | None,
+        maxima: View | None,
         weights: View | None,
         is_hidden: bool,
     ) -> None:
-        """Write packed codes, or float16 values. With `maxima`, which are zero, it computes `scales`."""
-        find_maxima, quantize = _HIDDEN_PASSES if is_hidden else (moe.FIND_MAXIMA, moe.QUANTIZE)
+        """Write packed codes, or float16 values. With `maxima`, it computes `scales` from them."""
         fields: Fields = {
             "global_scale.address": scales.address,
             "global_scale.expert_stride": scales.strides[0],
         }
         if maxima is not None:
-            fields |= {"maxima.address": maxima, "maxima.stride": MAXIMUM_BYTES}
-            self._add(find_maxima, source, weights, fields)
+            fields |= _row_fields("maxima", maxima)
         if isinstance(destination, Quantized):
             fields |= _row_fields("block_scales", destination.scales)
             destination = destination.data
-        self._add(quantize, source, weights, fields | _row_fields("destination", destination))
+        variant = moe.QUANTIZE_HIDDEN if is_hidden else moe.QUANTIZE
+        self._add(variant, source, weights, fields | _row_fields("destination", destination))
 
     def sum(self, rows: View, out: View, weights: View | None) -> None:
         self._add(moe.SUM, rows, weights, _row_fields("destination", out))
@@ -116,14 +121,18 @@ class Passes:
             )
         fields = self._routing | fields | _row_fields("source", source)
         fields |= {"width": width, "type": type_code(source.dtype), "warp_slots": warp_slots}
-        follows_gemm = variant is moe.SUM or variant in _HIDDEN_PASSES
-        is_small = warps <= _LOOKING_AHEAD_WARPS * self._facts.sm_count
-        fields["looks_ahead"] = follows_gemm and is_small and self._top_k > 0
+        fields["looks_ahead"] = self._looks_ahead(variant, warps)
         if weights is not None:
             fields |= {"routing.weights": weights.address, "routing.weight_type": type_code(weights.dtype)}
         threads = variant.constant("THREADS")
         shape = self._shape(ceil_div(warps, threads // _WARP), threads)
         self._builder.launch(PASS.pack(fields), [(variant, shape)])
+
+    def _looks_ahead(self, variant: Variant, warps: int) -> bool:
+        if variant is moe.FIND_MAXIMA:  # the sort of so many pairs lets it start only once x is final
+            return self._tokens * self._top_k > moe.SORT.constant("THREADS")
+        follows_gemm = variant is moe.SUM or variant in _HIDDEN_PASSES
+        return follows_gemm and warps <= _LOOKING_AHEAD_WARPS * self._facts.sm_count and self._top_k > 0
 
     def _share_out(self, variant: Variant, row_spans: int) -> tuple[int, int]:
         """Return the number of warps, and how many of a token's slots each one takes."""

@@ -78,6 +78,7 @@ class FusedActivation(NamedTuple):
 
     With `up_global_scales`, a dense float32 for each expert, weights and bias alternate between gate and up
     by `GATE_ROWS`, the weights' own global scale is the gate's, and the output has half as many columns.
+    A kernel that `finds_maxima` raises each expert's float32 in `maxima` to its largest finite magnitude.
     """
 
     function: str  # "silu", "gelu_tanh" or "relu2"
@@ -85,6 +86,7 @@ class FusedActivation(NamedTuple):
     alpha: float
     up_offset: float
     up_global_scales: View | None
+    maxima: View | None = None
 
 
 class Problem(NamedTuple):

@@ -57,6 +57,8 @@ PROBLEM = CStruct(
         "activation.up_global_scales": "P",
         "activation.kind": "I",
         **{f"activation.{name}": "f" for name in ("limit", "linear", "cubic", "up_offset")},
+        "activation.maxima_stride": "I",
+        "activation.maxima": "P",
     },
 )
 
@@ -121,6 +123,8 @@ def _activation_fields(activation: FusedActivation) -> Fields:
     }
     if activation.up_global_scales is not None:
         fields["activation.up_global_scales"] = activation.up_global_scales.address
+    if (maxima := activation.maxima) is not None:
+        fields |= {"activation.maxima": maxima.address, "activation.maxima_stride": maxima.strides[0]}
     return fields
 
 

@@ -34,7 +34,7 @@ struct HopperPolicy {
   // Measured. The tensor cores set the pace from about 128 tokens, the decoding below that, and memory at the end.
   static __device__ __forceinline__ u32 block_cost(u32 tokens) {
     const u32 width = instruction_width(tokens);
-    const u32 decoding = BFLOAT16 ? 62 + width * 20 / 32 : 54 + width * 19 / 32;
+    const u32 decoding = BFLOAT16 ? 56 + width * 21 / 32 : 50 + width * 20 / 32;
     return max(max(decoding, 8 + width * 31 / 32), width * 35 / 32 - 21);
   }
   static __device__ __forceinline__ u32 tile_cost(u32 width) { return kStartCost + width * 11 / 16; }

@@ -5,6 +5,7 @@
 #include "decode.cuh"
 #include "hopper/storage.cuh"
 #include "ptx/wgmma.cuh"
+#include "quantize/finite_maximum.cuh"
 
 // A warpgroup's 64 rows of a tile, as one thread sees them.
 struct Results {
@@ -24,8 +25,9 @@ struct Results {
 };
 
 // Transposes through shared memory, so that each token's 64 results leave as one 128-byte line.
-template <ElementType kType, u32 kFirstToken = 0>
-__device__ __forceinline__ void store_lines(const Results& results, u32 buffer, u32 barrier, u32 thread) {
+template <u32 kFirstToken = 0>
+__device__ __forceinline__ void store_lines(const Results& results, ElementType type, u32 buffer, u32 barrier,
+                                            u32 thread) {
   const u32 lane = lane_index();
   const u32 written_word = thread / 32 % 4 * 2 + lane / 8 % 2;
   const u32 written = buffer + (lane / 16 * 8 + lane % 8) * 128 + (written_word ^ lane % 8) * 16;
@@ -36,8 +38,8 @@ __device__ __forceinline__ void store_lines(const Results& results, u32 buffer, 
   for (u32 i = 0; i < kStagedTokens / 16; ++i) {
     const float* eight = values + 8 * i;
     store_matrices_transposed(written + i * 16 * 128,
-                              {round_pair(eight[0], eight[1], kType), round_pair(eight[2], eight[3], kType),
-                               round_pair(eight[4], eight[5], kType), round_pair(eight[6], eight[7], kType)});
+                              {round_pair(eight[0], eight[1], type), round_pair(eight[2], eight[3], type),
+                               round_pair(eight[4], eight[5], type), round_pair(eight[6], eight[7], type)});
   }
   named_barrier_sync(barrier, 128);
 
@@ -54,7 +56,7 @@ __device__ __forceinline__ void store_lines(const Results& results, u32 buffer, 
 
   constexpr u32 kNextToken = kFirstToken + kStagedTokens;
   if constexpr (kNextToken < 2 * Sums::kCount)
-    if (kNextToken < results.tokens) store_lines<kType, kNextToken>(results, buffer, barrier, thread);
+    if (kNextToken < results.tokens) store_lines<kNextToken>(results, type, buffer, barrier, thread);
 }
 
 // Registers cannot be indexed at run time, so each part of the sums has its own branch.
@@ -90,14 +92,16 @@ __device__ __forceinline__ void store_elements(const Results& results, i64 row_s
 }
 
 // Like `store_lines`, but rolled up to compile faster. Gated rows fill only half of each line.
+// If there is a `largest`, it is raised to the largest finite magnitude that is stored.
 __device__ __forceinline__ void store_activated(const Results& results, const Activation& activation, ElementType type,
-                                                u32 buffer, u32 barrier, u32 thread) {
+                                                u64 largest, u32 buffer, u32 barrier, u32 thread) {
   constexpr u32 kPartTokens = 32, kPartBytes = kPartTokens * 128;
   static_assert(2 * kPartTokens <= kStagedTokens, "parts use the halves of the buffer by turns");
   const u32 lane = lane_index(), halves = activation.is_gated() ? 1 : 2;
   const u32 first_word = thread / 32 % 4 * halves, line_words = 4 * halves;
   const u32 word = thread % line_words, first_token = thread % 128 / line_words;
   const i32 tokens_left = word * 8 < activation.channel_of(results.rows) ? results.tokens - first_token : 0;
+  FiniteMaximum maximum(type);
   named_barrier_sync(barrier, 128);  // the buffer's last contents have been read
 #pragma unroll 1
   for (u32 part = 0; part * kPartTokens < results.tokens; ++part) {
@@ -122,11 +126,15 @@ __device__ __forceinline__ void store_activated(const Results& results, const Ac
 #pragma unroll 1
     for (u32 step = 0; step < halves * 16; step += 16) {
       const u32 token = first_token + step;
-      store_global_if(i32(part * kPartTokens + step) < tokens_left,
-                      results.out + results.token_stride * (part * kPartTokens + token) + word * 16,
-                      load_shared_quad(lines + token * 128 + (word ^ token % 8) * 16));
+      const bool is_stored = i32(part * kPartTokens + step) < tokens_left;
+      const uint4 quad = load_shared_quad(lines + token * 128 + (word ^ token % 8) * 16);
+      store_global_if(is_stored, results.out + results.token_stride * (part * kPartTokens + token) + word * 16, quad);
+      if (largest && is_stored) maximum.add(quad);
     }
   }
+  if (!largest) return;
+  const u32 bits = maximum.float32_bits_of_warp(type);
+  if (lane == 0) atomicMax(global_pointer<u32>(largest), bits);
 }
 
 __device__ __forceinline__ void store_tile(const Tile& tile, const Destination& shared_destination,
@@ -152,11 +160,10 @@ __device__ __forceinline__ void store_tile(const Tile& tile, const Destination& 
 
   const u32 buffer = shared_address(storage.results[warpgroup]);
   if (problem.activation.kind != kNoActivation)
-    store_activated(results, problem.activation.in_registers(), type, buffer, kStoreBarriers + warpgroup, thread);
+    store_activated(results, problem.activation.in_registers(), type, problem.activation.maximum_of(tile.group), buffer,
+                    kStoreBarriers + warpgroup, thread);
   else if (!destination.takes_wide_stores(type) || rows % 8)
     store_elements(results, destination.row_stride, type);
-  else if (type == kFloat16)
-    store_lines<kFloat16>(results, buffer, kStoreBarriers + warpgroup, thread);
   else
-    store_lines<kBfloat16>(results, buffer, kStoreBarriers + warpgroup, thread);
+    store_lines(results, type, buffer, kStoreBarriers + warpgroup, thread);
 }

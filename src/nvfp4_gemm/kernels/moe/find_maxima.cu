@@ -1,5 +1,5 @@
 // Raises `maxima`, which the sort cleared, to the largest finite magnitude that each expert is to get.
-// Macros: those of pass.cuh.
+// Only the atomics need the sort, so a long one hides the reading. Macros: those of pass.cuh.
 #include "moe/token_share.cuh"
 #include "quantize/finite_maximum.cuh"
 
@@ -14,7 +14,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) moe_find_maxima(const __gr
   const Span span(pass);
   if (span.token >= pass.routing.tokens) return;
 
-  const Share share(pass, span, lane_index(), 32);
+  pass.begin();
+  const Share share(pass, span, lane_index(), 32, /*needs_rows=*/false);
   u32 largest = 0;
   if (pass.routing.weights) {
     share.for_each_slot(pass, [&](u32 slot, const uint4* quads) {
@@ -24,5 +25,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) moe_find_maxima(const __gr
   } else {
     largest = largest_bits(share.quads, pass.type);
   }
+  if (pass.looks_ahead) pass.await_source();
   if (share.place.expert != kNoExpert) atomicMax(pass.maxima.row<u32>(share.place.expert), largest);
 }

@@ -19,7 +19,7 @@ struct RowShare {
     const u32 index = cta * (THREADS / 32) + warp_index(), spans = ceil_div(pass.width, SPAN_K);
     row = index / spans * kWarpRows + lane_index() / kRowLanes;
     first_quad = index % spans * (SPAN_K / kQuadValues);
-    pass.await_places();
+    pass.begin();
     const bool is_used = row < pass.routing.used_rows();
     if (pass.looks_ahead) expert = pass.routing.expert_of_row(row), pass.await_source();
 #pragma unroll

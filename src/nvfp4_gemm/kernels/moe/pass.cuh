@@ -21,13 +21,13 @@ struct Pass {
   u32 width;
   ElementType type;   // of the source
   u32 warp_slots;     // at most 32, except in the sum
-  u32 looks_ahead;    // the sort ended before this kernel could start, and the grid is small
+  u32 looks_ahead;    // what the pass reads first was final before this kernel could start
   Rows block_scales;  // if the destination holds packed codes
   Rows maxima;        // a word for each expert, if the global scales are computed
   Scalar global_scale;
 
-  // Finding places takes two trips to L2, which a small pass makes while the kernel before it ends.
-  __device__ __forceinline__ void await_places() const { looks_ahead ? drop_stale_lines() : await_source(); }
+  // A pass that looks ahead makes its first reads while the kernel before it ends, and calls `await_source` later.
+  __device__ __forceinline__ void begin() const { looks_ahead ? drop_stale_lines() : await_source(); }
 
   // In this order, so that a kernel which starts beside this one knows that the sort has ended.
   __device__ __forceinline__ void await_source() const {

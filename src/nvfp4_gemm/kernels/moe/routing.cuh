@@ -32,12 +32,17 @@ struct Routing {
     return expert < experts && high_word == 0 ? expert : kNoExpert;
   }
 
-  __device__ __forceinline__ Place place_of(u32 pair) const {
-    const u32 rank = global_pointer<const u32>(ranks)[pair], expert = expert_of(pair);
-    const u32 weight_bytes = weight_type == kFloat32 ? 4 : 2;
+  // The expert and the weight, which do not depend on the sort.
+  __device__ __forceinline__ Place choice_of(u32 pair) const {
+    const u32 expert = expert_of(pair), weight_bytes = weight_type == kFloat32 ? 4 : 2;
     const float weight = weights ? load_float(weights + u64(pair) * weight_bytes, weight_type) : 1.0f;
-    const bool is_used = expert != kNoExpert;
-    return {expert, first_row(is_used ? expert : 0) + rank, is_used ? weight : 1.0f, rank == 0};
+    return {expert, 0, expert != kNoExpert ? weight : 1.0f};
+  }
+
+  __device__ __forceinline__ Place place_of(u32 pair) const {
+    const u32 rank = global_pointer<const u32>(ranks)[pair];
+    const Place choice = choice_of(pair);
+    return {choice.expert, first_row(choice.expert != kNoExpert ? choice.expert : 0) + rank, choice.weight, rank == 0};
   }
 
   __device__ __forceinline__ u32 first_row(u32 expert) const { return global_pointer<const u32>(offsets)[expert]; }

@@ -12,7 +12,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) moe_sum(const __grid_const
 
   const u32 quad = span.first_quad + lane_index();
   const bool is_inside = quad < pass.width / kQuadValues;
-  pass.await_places();
+  pass.begin();
   Place place = span.place_of(pass, lane_index() % kLoads);
   if (pass.looks_ahead) wait_for_previous_kernel();
 
