@@ -90,7 +90,7 @@ def test_no_tokens_no_slots_and_no_experts_and_then_a_normal_call(mode, place):
         (33, 35, 2, 16, 16, W4A16),
         (33, 35, 2, 16, 16, W4A4 | {"weight_on_input": True}),
         (3, 4, 70, 16, 16, W4A4),
-        (2, 2, 2, 1040, 16, W4A4 | {"weight_on_input": True}),
+        (2, 2, 2, 2064, 16, W4A4 | {"weight_on_input": True}),
         (2, 2, 2, 528, 16, W4A16),
         (2, 2, 2, 16, 528, W4A4),
         (34, 3, 3, 16, 16, W4A4_GIVEN | {"input_scale": [0.002, 0.002, 0.01]}),

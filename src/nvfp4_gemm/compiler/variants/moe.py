@@ -13,7 +13,7 @@ def _variant(name: str, runs_beside_gemm: bool = True, **defines: int) -> Varian
 ROUTE = _variant("route", THREADS=128)
 SORT = _variant("sort", THREADS=1024)
 GATHER = _variant("gather", THREADS=128, SPAN_K=512)
-FIND_MAXIMA = _variant("find_maxima", THREADS=128, SPAN_K=1024)
+FIND_MAXIMA = _variant("find_maxima", THREADS=128, SPAN_K=2048)
 QUANTIZE = _variant("quantize", THREADS=128, SPAN_K=512)
 FIND_HIDDEN_MAXIMA = _variant("find_hidden_maxima", THREADS=128, SPAN_K=256)
 QUANTIZE_HIDDEN = _variant("quantize_hidden", THREADS=128, SPAN_K=256)

@@ -1,13 +1,24 @@
 // Raises `maxima`, which the sort cleared, to the largest finite magnitude that each expert is to get.
-// Only the atomics need the sort, so a long one hides the reading. Macros: those of pass.cuh.
+// Only the atomics need the sort. With few registers most warps are resident at once, and read while it runs.
+// Macros: those of pass.cuh.
 #include "moe/token_share.cuh"
 #include "quantize/finite_maximum.cuh"
 
-__device__ __forceinline__ u32 largest_bits(const uint4* quads, ElementType type) {
-  FiniteMaximum maximum(type);
+// Of the span's values after `change`, as float32 bits. Each lane has `kLoads` in flight.
+template <u32 kLoads, class Change>
+__device__ __forceinline__ u32 largest_bits(const Pass& pass, const Span& span, Change change) {
+  FiniteMaximum maximum(pass.type);
+  const uint4* row = pass.source.row(span.token);
+#pragma unroll 1
+  for (u32 first = 0; first < kLaneQuads; first += kLoads) {
+    uint4 quads[kLoads] = {};
 #pragma unroll
-  for (u32 i = 0; i < kLaneQuads; ++i) maximum.add(quads[i]);
-  return maximum.float32_bits_of_warp(type);
+    for (u32 i = 0, quad = span.first_quad + 32 * first + lane_index(); i < kLoads; ++i, quad += 32)
+      if (quad < pass.width / kQuadValues) quads[i] = row[quad];
+#pragma unroll
+    for (const uint4& quad : quads) maximum.add(change(quad));
+  }
+  return maximum.float32_bits_of_warp(pass.type);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) moe_find_maxima(const __grid_constant__ Pass pass) {
@@ -15,16 +26,18 @@ extern "C" __global__ void __launch_bounds__(THREADS) moe_find_maxima(const __gr
   if (span.token >= pass.routing.tokens) return;
 
   pass.begin();
-  const Share share(pass, span, lane_index(), 32, /*needs_rows=*/false);
+  const Place choice = lane_index() < span.slots ? pass.routing.choice_of(span.pair(pass, lane_index())) : Place{};
   u32 largest = 0;
   if (pass.routing.weights) {
-    share.for_each_slot(pass, [&](u32 slot, const uint4* quads) {
-      const u32 bits = largest_bits(quads, pass.type);
+#pragma unroll 1
+    for (u32 slot = 0; slot < span.slots; ++slot) {
+      const float weight = __shfl_sync(kAllLanes, choice.weight, slot);
+      const u32 bits = largest_bits<2>(pass, span, [&](uint4 quad) { return scale_quad(quad, weight, pass.type); });
       if (lane_index() == slot) largest = bits;
-    });
+    }
   } else {
-    largest = largest_bits(share.quads, pass.type);
+    largest = largest_bits<kLaneQuads>(pass, span, [](uint4 quad) { return quad; });
   }
   if (pass.looks_ahead) pass.await_source();
-  if (share.place.expert != kNoExpert) atomicMax(pass.maxima.row<u32>(share.place.expert), largest);
+  if (choice.expert != kNoExpert) atomicMax(pass.maxima.row<u32>(choice.expert), largest);
 }

@@ -5,7 +5,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) moe_gather(const __grid_co
   const Span span(pass);
   if (span.token >= pass.routing.tokens) return;
 
-  pass.await_source();
   const Share share(pass, span, lane_index(), 32);
   share.for_each_slot(pass, [&](u32 slot, const uint4* quads) {
     uint4* row = pass.destination.row(__shfl_sync(kAllLanes, share.place.row, slot));

@@ -8,7 +8,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) moe_quantize(const __grid_
   const Span span(pass);
   if (span.token >= pass.routing.tokens) return;
 
-  pass.await_source();
   LaneBlock<32> block;
   const Share share(pass, span, block.own_block() * kBlockQuads, 1);
   const float own_scale = global_scale_of(pass, share.place.expert, share.place.is_first && span.first_quad == 0);

@@ -18,10 +18,12 @@ struct Span {
     slots = min(pass.warp_slots, pass.routing.top_k - first_slot);
   }
 
-  __device__ __forceinline__ Place place_of(const Pass& pass, u32 slot, bool needs_row = true) const {
-    if (slot >= slots) return {};
-    const u32 pair = token * pass.routing.top_k + first_slot + slot;
-    return needs_row ? pass.routing.place_of(pair) : pass.routing.choice_of(pair);
+  __device__ __forceinline__ u32 pair(const Pass& pass, u32 slot) const {
+    return token * pass.routing.top_k + first_slot + slot;
+  }
+
+  __device__ __forceinline__ Place place_of(const Pass& pass, u32 slot) const {
+    return slot < slots ? pass.routing.place_of(pair(pass, slot)) : Place{};
   }
 };
 
@@ -31,12 +33,13 @@ struct Share {
   Place place;
   u32 used_slots;  // a bit for each that has an expert
 
-  // The lane takes every `step`th quad of the span, from `first` on.
-  __device__ __forceinline__ Share(const Pass& pass, const Span& span, u32 first, u32 step, bool needs_rows = true) {
+  // The lane takes every `step`th quad of the span, from `first` on. This waits for the previous kernel.
+  __device__ __forceinline__ Share(const Pass& pass, const Span& span, u32 first, u32 step) {
+    pass.await_source();
 #pragma unroll
     for (u32 i = 0, quad = span.first_quad + first; i < kLaneQuads; ++i, quad += step)
       if (quad < pass.width / kQuadValues) quads[i] = pass.source.row(span.token)[quad];
-    place = span.place_of(pass, lane_index(), needs_rows);
+    place = span.place_of(pass, lane_index());
     used_slots = __ballot_sync(kAllLanes, place.expert != kNoExpert);
   }
 
