@@ -5,8 +5,9 @@ import pytest
 from cli.sample_reports import empty_report
 
 import nvfp4_gemm as nv
+from nvfp4_gemm.benchmark import moe_layer
 from nvfp4_gemm.benchmark.moe import least_bytes
-from nvfp4_gemm.benchmark.moe_layer import Mode, check_layer, checked_weights, projections, random_routing
+from nvfp4_gemm.benchmark.moe_layer import Mode, check_layer, checked_routing, projections, random_routing
 from nvfp4_gemm.benchmark.operands import activation_pattern, hidden_pattern
 from nvfp4_gemm.benchmark.results import LayerTiming
 from nvfp4_gemm.benchmark.table import render
@@ -19,9 +20,10 @@ TINY = Model("tiny", experts=5, top_k=2, hidden_size=64, expert_width=32)
 
 
 @pytest.mark.parametrize("mode", [Mode("float16", False), Mode("nvfp4", False), Mode("nvfp4", True)], ids=str)
-def test_the_check_takes_the_layers_result_and_no_other(mode):
-    ids, weights = random_routing(TINY, 12)
-    weights = checked_weights(ids, weights)
+def test_the_check_takes_the_layers_result_and_no_other(mode, monkeypatch):
+    monkeypatch.setattr(moe_layer, "_MOST_SCALING_TOKENS", 6)
+    ids, weights = checked_routing(mode, *random_routing(TINY, 12))
+    assert (ids == -1).any() == mode.computes_scales
     tensors = (projection.on_host(np.arange(TINY.experts)) for projection in projections(TINY))
     layer = nv.MoE(*tensors, device=small_simulator("sm_80"), **mode.keywords)
     result = layer(activation_pattern().rows(np.arange(12), 64).astype(mode.dtype), ids, weights)

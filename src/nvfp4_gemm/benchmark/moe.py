@@ -14,7 +14,7 @@ from nvfp4_gemm.benchmark.moe_layer import (
     TOKEN_TOLERANCE,
     Mode,
     check_layer,
-    checked_weights,
+    checked_routing,
     projections,
     random_routing,
 )
@@ -97,11 +97,11 @@ class _LayerBench:
             ids = turn.experts[places].reshape(ids.shape).astype(np.int32)
             x = activation_pattern().decoded(mode.dtype, tokens, model.hidden_size)
             out = poisoned(x.shape, mode.dtype)
-            routed = functools.partial(self._layer(turn.copy), x, cupy.asarray(ids), out=out)
-            calls.append(functools.partial(routed, cupy.asarray(weights)))
-        few_weights = checked_weights(ids, weights)
-        routed(cupy.asarray(few_weights))
-        check_layer(model, mode, ids, few_weights, out.get())
+            layer = functools.partial(self._layer(turn.copy), x, out=out)
+            calls.append(functools.partial(layer, cupy.asarray(ids), cupy.asarray(weights)))
+        checked = checked_routing(mode, ids, weights)
+        layer(*map(cupy.asarray, checked))
+        check_layer(model, mode, *checked, out.get())
 
         calls *= laps_for(len(calls), weight_bytes)
         replays["layer"] = timing.Replay(timing.capture_with_cupy(calls), len(calls), calls)

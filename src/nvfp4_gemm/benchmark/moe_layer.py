@@ -17,6 +17,7 @@ CHECKED_TOKENS = 16
 # At these sizes the reference's worst-case bound is wide, so each token's error is limited as a whole too.
 TOKEN_TOLERANCE = 0.02
 
+_MOST_SCALING_TOKENS = 512
 _PATTERN_RMS = 2.85
 _GIVEN_SCALES = {"input_scale": 12 / 2688, "hidden_scale": 32 / 2688}
 
@@ -75,15 +76,23 @@ def random_routing(model: Model, tokens: int) -> tuple[NDArray[np.int32], NDArra
     return ids.astype(np.int32), random.dirichlet([4] * model.top_k, tokens).astype(np.float32)
 
 
-def checked_weights(ids: NDArray[np.int32], weights: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Zero all but a few experts' weights, because the reference takes seconds for each expert."""
-    return np.where(np.isin(ids, ids[0, :CHECKED_EXPERTS]), weights, np.float32(0))
+def checked_routing(
+    mode: Mode, ids: NDArray[np.int32], weights: NDArray[np.float32]
+) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+    """Zero all but a few experts' weights, because the reference takes seconds for each expert.
+
+    For computed scales it must take all of those experts' tokens, so later tokens do without them.
+    """
+    is_checked = np.isin(ids, ids[0, :CHECKED_EXPERTS])
+    is_dropped = is_checked & mode.computes_scales
+    is_dropped[:_MOST_SCALING_TOKENS] = False
+    return np.where(is_dropped, np.int32(-1), ids), np.where(is_checked & ~is_dropped, weights, np.float32(0))
 
 
 def check_layer(
     model: Model, mode: Mode, ids: NDArray[np.int32], weights: NDArray[np.float32], result: NDArray[Any]
 ) -> None:
-    """Raise unless this is the layer's result for `checked_weights`."""
+    """Raise unless this is the layer's result for `checked_routing`."""
     is_weighted = weights.any(axis=1)
     if not np.isfinite(result).all() or result[~is_weighted].any():
         raise WrongResultError("A result is not finite, or is not 0 where all of a token's weights are.")
