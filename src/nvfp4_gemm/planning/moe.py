@@ -143,7 +143,7 @@ class _LayerPlanner:
     ) -> str:
         group = Group("", rows, projection.weights, out, alpha, projection.bias)
         offsets, named = self._passes.offsets, self._layer.kernel
-        # A pass always follows the sort, and it lets the next kernel start only once the sort has ended.
+        # The pass before a GEMM lets it start only once the sort has ended.
         problem = Problem(Form.OFFSETS, (group,), offsets, out.dtype, named, 0, activation, is_settled=True)
         name = choose_kernel(problem, self._facts)
         kernel = kernel_named(name)

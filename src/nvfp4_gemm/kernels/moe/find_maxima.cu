@@ -23,6 +23,7 @@ __device__ __forceinline__ u32 largest_bits(const Pass& pass, const Span& span, 
 
 extern "C" __global__ void __launch_bounds__(THREADS) moe_find_maxima(const __grid_constant__ Pass pass) {
   const Span span(pass);
+  let_next_kernel_start();  // before the wait, as that is no GEMM, and waits before it reads
   if (span.token >= pass.routing.tokens) return;
 
   pass.begin();
@@ -38,6 +39,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) moe_find_maxima(const __gr
   } else {
     largest = largest_bits<kLaneQuads>(pass, span, [](uint4 quad) { return quad; });
   }
-  if (pass.looks_ahead) pass.await_source();
+  if (pass.looks_ahead) wait_for_previous_kernel();
   if (choice.expert != kNoExpert) atomicMax(pass.maxima.row<u32>(choice.expert), largest);
 }

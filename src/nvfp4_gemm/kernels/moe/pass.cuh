@@ -26,7 +26,7 @@ struct Pass {
   Rows maxima;        // a word for each expert, if the global scales are computed
   Scalar global_scale;
 
-  // A pass that looks ahead makes its first reads while the kernel before it ends, and calls `await_source` later.
+  // A pass that looks ahead makes its first reads while the kernel before it ends, and waits for that later.
   __device__ __forceinline__ void begin() const { looks_ahead ? drop_stale_lines() : await_source(); }
 
   // In this order, so that a kernel which starts beside this one knows that the sort has ended.
