@@ -29,7 +29,7 @@ def wrong_kernel(monkeypatch):
 
     def plan(problem, facts, builder):
         groups = tuple(group._replace(alpha=2.0) for group in problem.groups)
-        hopper.KERNELS["hopper"].plan(problem._replace(groups=groups), facts, builder)
+        hopper.plan(problem._replace(groups=groups), facts, builder)
 
     monkeypatch.setitem(KERNELS, "wrong", hopper._replace(plan=plan))
     yield "wrong"

@@ -101,6 +101,7 @@ def checks(device: Device, options: Namespace) -> Checks:
     add_layer(_FEW_TOKEN_LAYER, LayerWay("float16", "computed"), 0)
     add_layer(_ROUTED_LAYER, LayerWay("float16", None), 0)
     add_layer(_FEW_TOKEN_LAYER, LayerWay("bfloat16", "given"), -1)
+    add_layer(_FEW_TOKEN_LAYER, LayerWay("bfloat16", "computed"), -1)
     found["bytes from the parameters"] = partial(_check_written_bytes, device)
 
     add(CUT, "nvfp4", Form.OFFSETS, True)
