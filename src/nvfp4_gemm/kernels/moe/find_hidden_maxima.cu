@@ -1,12 +1,11 @@
 // Raises `maxima`, which the sort cleared, to the largest finite magnitude in each expert's hidden rows.
-// CTAs go from the last row to the first, so the quantizer starts on rows that are still in L2.
 // Macros: those of pass.cuh.
 #include "moe/hidden_rows.cuh"
 #include "quantize/finite_maximum.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS) moe_find_hidden_maxima(const __grid_constant__ Pass pass) {
   const u32 place = lane_index() % kRowLanes;
-  const RowShare share(pass, gridDim.x - 1 - blockIdx.x, [&](u32 i) { return i * kRowLanes + place; });
+  const RowShare share(pass, blockIdx.x, [&](u32 i) { return i * kRowLanes + place; });
   FiniteMaximum maximum(pass.type);
 #pragma unroll
   for (const uint4& quad : share.quads) maximum.add(quad);

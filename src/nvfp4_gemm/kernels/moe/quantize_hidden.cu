@@ -1,10 +1,12 @@
-// Quantizes the hidden rows, into others or in place. Macros: those of pass.cuh.
+// Quantizes the hidden rows, into others or in place.
+// CTAs go from the last row to the first: they start on rows that are still in L2, and leave there the GEMM's first.
+// Macros: those of pass.cuh.
 #include "moe/block.cuh"
 #include "moe/hidden_rows.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS) moe_quantize_hidden(const __grid_constant__ Pass pass) {
   using Block = LaneBlock<kRowLanes>;
-  const RowShare share(pass, blockIdx.x, [](u32 i) {
+  const RowShare share(pass, gridDim.x - 1 - blockIdx.x, [](u32 i) {
     return (i / kBlockQuads * kRowLanes + Block::own_block()) * kBlockQuads + i % kBlockQuads;
   });
   const bool is_used = share.expert != kNoExpert;
