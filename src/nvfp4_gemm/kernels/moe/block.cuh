@@ -3,7 +3,6 @@
 // That is packed codes and their scales for a GEMM that multiplies NVFP4. For any other it is
 // code * block scale, which float16 holds exactly.
 #pragma once
-#include "decode.cuh"
 #include "moe/pass.cuh"
 #include "quantize/recipe.cuh"
 
@@ -20,8 +19,12 @@ class LaneBlock {
     float values[kScaleK];
     widen_quad(quads[0], pass.type, values);
     widen_quad(quads[1], pass.type, values + kQuadValues);
-    block_ = quantize_block(values, global_scale);
-    if (!pass.block_scales.address) decode();
+    if (pass.block_scales.address) {
+      const QuantizedBlock packed = quantize_block(values, global_scale);
+      results_[0] = {packed.codes.x, packed.codes.y, packed.scale_byte}, results_[1] = {};
+    } else {
+      swap_halves(round_block(values, global_scale));
+    }
   }
 
   // `first_quad` is where the lanes' first block starts.
@@ -29,13 +32,13 @@ class LaneBlock {
     if (pass.block_scales.address) {
       const u32 column = first_quad / kBlockQuads + own_block();
       if (column < pass.width / kScaleK) {
-        pass.destination.row<uint2>(row)[column] = block_.codes;
-        pass.block_scales.row<u8>(row)[column] = block_.scale_byte;
+        pass.destination.row<uint2>(row)[column] = {results_[0].x, results_[0].y};
+        pass.block_scales.row<u8>(row)[column] = results_[0].z;
       }
     } else {
 #pragma unroll
       for (u32 i = 0, quad = first_quad + place(); i < kBlockQuads; ++i, quad += kLanes)
-        if (quad < pass.width / kQuadValues) pass.destination.row(row)[quad] = decoded_[i];
+        if (quad < pass.width / kQuadValues) pass.destination.row(row)[quad] = results_[i];
     }
   }
 
@@ -43,16 +46,18 @@ class LaneBlock {
   static __device__ __forceinline__ u32 place() { return lane_index() % kLanes; }
 
   // Neighbours swap half a block, which leaves place p with quads p and p + kLanes, so every store fills whole sectors.
-  __device__ __forceinline__ void decode() {
+  __device__ __forceinline__ void swap_halves(Float16Block block) {
+    auto& [first, second] = block;
     const bool is_odd = lane_index() % 2;
-    const u32 codes = __shfl_xor_sync(kAllLanes, is_odd ? block_.codes.x : block_.codes.y, 1);
-    const u32 scale_byte = __shfl_xor_sync(kAllLanes, block_.scale_byte, 1);
-    decoded_[0] = decode_to_float16(is_odd ? codes : block_.codes.x, is_odd ? scale_byte : block_.scale_byte);
-    decoded_[1] = decode_to_float16(is_odd ? block_.codes.y : codes, is_odd ? block_.scale_byte : scale_byte);
+    const auto swap = [&](u32& early, u32& late) {
+      const u32 received = __shfl_xor_sync(kAllLanes, is_odd ? early : late, 1);
+      early = is_odd ? received : early, late = is_odd ? late : received;
+    };
+    swap(first.x, second.x), swap(first.y, second.y), swap(first.z, second.z), swap(first.w, second.w);
+    results_[0] = first, results_[1] = second;
   }
 
-  QuantizedBlock block_{};
-  uint4 decoded_[kBlockQuads] = {};
+  uint4 results_[kBlockQuads] = {};  // the values, or the codes and then the scale: one set of registers for both
 };
 
 // A scale that is computed from the maxima is also written, for the GEMM, by the one thread that `publishes` it.

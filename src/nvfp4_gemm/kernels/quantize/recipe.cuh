@@ -1,14 +1,21 @@
 // The quantization recipe of formats/quantization.py, to the same bytes, for values held in registers.
 #pragma once
 #include "formats.cuh"
+#include "ptx/half.cuh"
 #include "ptx/maximum.cuh"
 
 constexpr float kLargestValue = 6.0f, kLargestScale = 448.0f, kSmallestScale = 0x1p-9f;
 constexpr float kLargestGlobalScale = 0x1p117f, kSmallestGlobalScale = 0x1p-126f;
+// A normal block scale leaves quotients up to 6.375. Larger ones are cut to this, which still rounds to 6.
+constexpr float kLargestQuotient = 6.5f;
 
 struct QuantizedBlock {
   uint2 codes;
   u32 scale_byte;
+};
+
+struct Float16Block {
+  uint4 first, second;
 };
 
 // `amax` is finite.
@@ -27,13 +34,19 @@ __device__ __forceinline__ float round_to_e4m3(float scale) {
   return __fmaf_rn(binade, -0x1p20f, __fmaf_rn(binade, 0x1p20f, scale));
 }
 
+// The same for E2M1, with either sign. The magnitude is below 7, which would round to 8.
+__device__ __forceinline__ float round_to_e2m1(float quotient) {
+  const float binade = __uint_as_float(__float_as_uint(fmaxf(fabsf(quotient), 1.0f)) & 0x7F800000u);
+  return __fmaf_rn(binade, -0x1.8p22f, __fmaf_rn(binade, 0x1.8p22f, quotient));
+}
+
 // Moving the exponent bias to E4M3's lines up the subnormals too.
 __device__ __forceinline__ u32 e4m3_byte(float rounded) { return __float_as_uint(__fmul_rn(rounded, 0x1p-120f)) >> 20; }
 
 // Correctly rounded, if no term leaves the normal range: the remainder is exact, and corrects the estimate.
-__device__ __forceinline__ float divide(float magnitude, float divisor, float reciprocal) {
-  const float estimate = __fmul_rn(magnitude, reciprocal);
-  return __fmaf_rn(__fmaf_rn(-estimate, divisor, magnitude), reciprocal, estimate);
+__device__ __forceinline__ float divide(float value, float divisor, float reciprocal) {
+  const float estimate = __fmul_rn(value, reciprocal);
+  return __fmaf_rn(__fmaf_rn(-estimate, divisor, value), reciprocal, estimate);
 }
 
 // The code is the least of three straight lines and 7. Added to 2^23, each rounds to an integer, ties to even.
@@ -63,8 +76,9 @@ __device__ __forceinline__ float largest_magnitude(const float (&values)[kScaleK
   return largest;
 }
 
-// `global_scale` is in range. `values` is used up.
-__device__ __forceinline__ QuantizedBlock quantize_block(float (&values)[kScaleK], float global_scale) {
+// Readies `values` for `divide`, and returns `finish(scale, divisor, reciprocal)`, or zeros for a block of zeros.
+template <class Result, class Finish>
+__device__ __forceinline__ Result with_block_scale(float (&values)[kScaleK], float global_scale, Finish finish) {
   float largest = largest_magnitude(values);
   if (isnan(largest)) {
 #pragma unroll
@@ -76,13 +90,32 @@ __device__ __forceinline__ QuantizedBlock quantize_block(float (&values)[kScaleK
   const float wanted = __fdiv_rn(largest, __fmul_rn(kLargestValue, global_scale));
   const float scale = round_to_e4m3(fminf(fmaxf(wanted, kSmallestScale), kLargestScale));
   float divisor = __fmul_rn(scale, global_scale);
-  if (divisor < 0x1p-60f || divisor > 0x1p60f || largest > 16.0f * divisor) {
+  if (divisor < 0x1p-60f || divisor > 0x1p60f || largest > kLargestQuotient * divisor) {
     // Brings the block into the range of `divide`. Only values that saturate or vanish anyway lose bits.
     const float power = divisor < 1.0f ? 0x1p60f : 0x1p-60f;
     divisor = __fmul_rn(divisor, power);
 #pragma unroll
-    for (float& value : values) value = copysignf(fminf(__fmul_rn(fabsf(value), power), 16.0f * divisor), value);
+    for (float& value : values)
+      value = copysignf(fminf(__fmul_rn(fabsf(value), power), kLargestQuotient * divisor), value);
   }
-  const float reciprocal = __frcp_rn(divisor);
-  return {{encode_word(values, divisor, reciprocal), encode_word(values + 8, divisor, reciprocal)}, e4m3_byte(scale)};
+  return finish(scale, divisor, __frcp_rn(divisor));
+}
+
+// `global_scale` is in range. `values` is used up.
+__device__ __forceinline__ QuantizedBlock quantize_block(float (&values)[kScaleK], float global_scale) {
+  return with_block_scale<QuantizedBlock>(values, global_scale, [&](float scale, float divisor, float reciprocal) {
+    const uint2 codes{encode_word(values, divisor, reciprocal), encode_word(values + 8, divisor, reciprocal)};
+    return QuantizedBlock{codes, e4m3_byte(scale)};
+  });
+}
+
+// The values of `quantize_block`'s codes times its scale, without making the codes. A zero may lose its sign.
+__device__ __forceinline__ Float16Block round_block(float (&values)[kScaleK], float global_scale) {
+  return with_block_scale<Float16Block>(values, global_scale, [&](float scale, float divisor, float reciprocal) {
+    const auto rounded = [&](u32 i) { return round_to_e2m1(divide(values[i], divisor, reciprocal)); };
+    const auto pair = [&](u32 i) {
+      return multiply_float16(pack_float16(rounded(i), rounded(i + 1)), pack_float16(scale, scale));
+    };
+    return Float16Block{{pair(0), pair(2), pair(4), pair(6)}, {pair(8), pair(10), pair(12), pair(14)}};
+  });
 }
