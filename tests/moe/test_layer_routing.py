@@ -116,6 +116,19 @@ def test_sizes_past_each_kernels_unit_of_work(tokens, top_k, experts, hidden_siz
     assert_right(filled_by(layer, x, ids, gains), inputs, weights, **mode)
 
 
+@each_mode
+@pytest.mark.parametrize("tokens", [32, 33], ids=["one id for each sorting thread", "more"])
+def test_inputs_that_the_kernel_before_the_sort_writes(tokens, mode, place):
+    """Strided ones are copied by such a kernel. Those after the sort may read them while it runs."""
+    device, weights = device_at(place, "hopper"), random_weights(2, 16, 16)
+    inputs = _, ids, _ = random_inputs(tokens, 32, 2, 16)
+    ids[:-1, 1:] = -1
+    out = Placed(device, nans(tokens, 16))
+    layer = nv.MoE(*weights, weight_on_input=True, device=device, **mode)
+    layer(*[Placed(device, array, "transposed").array for array in inputs], out=out.array)
+    assert_right(out.read(), inputs, weights, weight_on_input=True, **mode)
+
+
 @pytest.mark.parametrize("layout", ["padded", "misaligned", "transposed", "alternate", "upside down"])
 def test_strided_arrays_give_the_same_bits(layout, place):
     device = device_at(place)

@@ -129,10 +129,12 @@ class Passes:
         self._builder.launch(PASS.pack(fields), [(variant, shape)])
 
     def _looks_ahead(self, variant: Variant, warps: int) -> bool:
-        if variant is moe.FIND_MAXIMA:  # the sort of so many pairs lets it start only once x is final
-            return self._tokens * self._top_k > moe.SORT.constant("THREADS")
-        follows_gemm = variant is moe.SUM or variant in _HIDDEN_PASSES
-        return follows_gemm and warps <= _LOOKING_AHEAD_WARPS * self._facts.sm_count and self._top_k > 0
+        has_few_warps = warps <= _LOOKING_AHEAD_WARPS * self._facts.sm_count
+        if variant is moe.SUM or variant in _HIDDEN_PASSES:  # which follow a GEMM
+            return has_few_warps and self._top_k > 0
+        # The sort of so many pairs lets the next kernel start only once x is final.
+        is_x_final = self._tokens * self._top_k > moe.SORT.constant("THREADS")
+        return is_x_final and (has_few_warps or variant is moe.FIND_MAXIMA)
 
     def _share_out(self, variant: Variant, row_spans: int) -> tuple[int, int]:
         """Return the number of warps, and how many of a token's slots each one takes."""

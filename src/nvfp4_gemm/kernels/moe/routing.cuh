@@ -39,9 +39,10 @@ struct Routing {
     return {expert, 0, expert != kNoExpert ? weight : 1.0f};
   }
 
-  __device__ __forceinline__ Place place_of(u32 pair) const {
+  __device__ __forceinline__ Place place_of(u32 pair) const { return place_of(pair, choice_of(pair)); }
+
+  __device__ __forceinline__ Place place_of(u32 pair, const Place& choice) const {
     const u32 rank = global_pointer<const u32>(ranks)[pair];
-    const Place choice = choice_of(pair);
     return {choice.expert, first_row(choice.expert != kNoExpert ? choice.expert : 0) + rank, choice.weight, rank == 0};
   }
 

@@ -33,13 +33,17 @@ struct Share {
   Place place;
   u32 used_slots;  // a bit for each that has an expert
 
-  // The lane takes every `step`th quad of the span, from `first` on. This waits for the previous kernel.
+  // The lane takes every `step`th quad of the span, from `first` on. This waits for the previous kernel,
+  // which only the rows depend on.
   __device__ __forceinline__ Share(const Pass& pass, const Span& span, u32 first, u32 step) {
-    pass.await_source();
+    pass.begin();
 #pragma unroll
     for (u32 i = 0, quad = span.first_quad + first; i < kLaneQuads; ++i, quad += step)
       if (quad < pass.width / kQuadValues) quads[i] = pass.source.row(span.token)[quad];
-    place = span.place_of(pass, lane_index());
+    const bool has_slot = lane_index() < span.slots;
+    if (has_slot) place = pass.routing.choice_of(span.pair(pass, lane_index()));
+    if (pass.looks_ahead) pass.await_source();
+    if (has_slot) place = pass.routing.place_of(span.pair(pass, lane_index()), place);
     used_slots = __ballot_sync(kAllLanes, place.expert != kNoExpert);
   }
 
