@@ -10,6 +10,7 @@ from nvfp4_gemm.compiler import CompileError, PrebuiltError, use_prebuilt
 from nvfp4_gemm.execution import first_use
 from nvfp4_gemm.execution.first_use import SelfCheckError
 from nvfp4_gemm.gemm import (
+    FunctionalLinear,
     Support,
     expert_gemm,
     grouped_gemm,
@@ -38,6 +39,7 @@ __all__ = [
     "CheckpointError",
     "CompileError",
     "CudaError",
+    "FunctionalLinear",
     "FunctionalMoE",
     "MoE",
     "NVFP4Tensor",

@@ -27,7 +27,8 @@ def public_things(owner=nv, prefix=""):
     if inspect.ismodule(owner):
         names = owner.__all__
     elif inspect.isclass(owner) and owner is not nv.Simulator and not issubclass(owner, Exception | tuple):
-        names = [name for name in vars(owner) if not name.startswith("_") or name == "__call__"]
+        ours = [vars(base) for base in owner.__mro__ if base.__module__.startswith("nvfp4_gemm")]
+        names = {name for each in ours for name in each if not name.startswith("_") or name == "__call__"}
     else:
         names = []
     for name in sorted(names):

@@ -1,6 +1,7 @@
 """The grouped GEMM in its three forms, their plans, and the product of a dense layer."""
 
 from nvfp4_gemm.gemm.dense import linear, linear_scratch_bytes
+from nvfp4_gemm.gemm.functional import FunctionalLinear
 from nvfp4_gemm.gemm.functions import (
     Support,
     expert_gemm,
@@ -14,6 +15,7 @@ from nvfp4_gemm.gemm.functions import (
 from nvfp4_gemm.gemm.plan import Plan
 
 __all__ = [
+    "FunctionalLinear",
     "Plan",
     "Support",
     "expert_gemm",

@@ -10,13 +10,13 @@ from nvfp4_gemm.planning.validation import completed
 from nvfp4_gemm.runtime.device import DeviceFacts
 
 
-def plan_gemm(problem: Problem, facts: DeviceFacts) -> LaunchPlan:
+def plan_gemm(problem: Problem, facts: DeviceFacts, builder: PlanBuilder | None = None) -> LaunchPlan:
     """Validate a problem and plan its launches. No address and no array's contents play a part."""
     problem = completed(problem)
     check_claimed_tiles(problem)
     kernel = choose_kernel(problem, facts)
     groups = tuple(group for group in problem.groups if math.prod(group.out_shape) and problem.group_count)
-    builder = PlanBuilder()
+    builder = builder or PlanBuilder()
     if groups:
         kernel_named(kernel).plan(problem._replace(groups=groups), facts, builder)
     builds = [

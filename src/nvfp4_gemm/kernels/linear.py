@@ -14,17 +14,19 @@ SPLITTING_KERNEL = "hopper"
 SPLIT_K_BUILD = "hopper (split-K build)"
 
 
-def plan_linear(problem: Problem, facts: DeviceFacts, is_batch_invariant: bool) -> LaunchPlan:
-    """Validate a problem of one listed group, and plan its launches."""
+def plan_linear(
+    problem: Problem, facts: DeviceFacts, is_batch_invariant: bool, builder: PlanBuilder | None = None
+) -> LaunchPlan:
+    """Validate a problem of one listed group, and plan its launches, after any that `builder` has."""
     is_forced = problem.kernel == SPLIT_K_BUILD
     problem = completed(problem._replace(kernel=SPLITTING_KERNEL) if is_forced else problem)
     (group,) = problem.groups
     if is_batch_invariant or choose_kernel(problem, facts) != SPLITTING_KERNEL or not split_k.can_run(group):
-        return plan_gemm(problem, facts)
+        return plan_gemm(problem, facts, builder)
     tiling = (forced_tiling if is_forced else choose_tiling)(group, facts)
     if tiling is None:
-        return plan_gemm(problem, facts)
-    builder = PlanBuilder()
+        return plan_gemm(problem, facts, builder)
+    builder = builder or PlanBuilder()
     split_k.plan_launches(problem, tiling, builder)
     check = FirstUseCheck(SPLIT_K_BUILD, False, (("activation_type", group.activation_type),))
     return builder.finish(SPLITTING_KERNEL, [check])

@@ -1,23 +1,16 @@
 """The expert layer without state: its weights, and if wanted its scratch, are the caller's memory."""
 
 import functools
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
-from nvfp4_gemm.execution.arguments import (
-    add_scratch,
-    byte_buffer,
-    float_array,
-    float_type,
-    numbers_of,
-    whole_number,
-)
+from nvfp4_gemm.execution.arguments import add_scratch, float_array, numbers_of, whole_number
 from nvfp4_gemm.execution.first_use import check_on_first_use
 from nvfp4_gemm.execution.launch import read_and_launch
-from nvfp4_gemm.execution.operands import Arrays, copy_to_host, describe_place, place_of
+from nvfp4_gemm.execution.operands import Arrays, copy_to_host
+from nvfp4_gemm.execution.packed import Functional, half_type
 from nvfp4_gemm.execution.plan_cache import Call
-from nvfp4_gemm.execution.signature import Fixed
 from nvfp4_gemm.kernels.dispatch import default_kernels, forced_builds
 from nvfp4_gemm.kernels.moe.plan import ID_TYPES, Layer, LayerCall, plan_layer
 from nvfp4_gemm.kernels.moe.weights import WEIGHT_SLOT
@@ -31,7 +24,7 @@ from nvfp4_gemm.runtime.device import Device, DeviceFacts
 from nvfp4_gemm.tensor import Weights
 
 
-class FunctionalMoE(Fixed):
+class FunctionalMoE(Functional):
     """What a `MoE` computes, without its weights. It is for frameworks that must own all device memory.
 
     Only `MoE.functional` makes one. The weights are a buffer of `weight_bytes` in a private layout, which is
@@ -39,24 +32,13 @@ class FunctionalMoE(Fixed):
     """
 
     def __init__(self, layer: Layer, total_experts: int, weight_bytes: int, device: Device) -> None:
-        self._layer, self._total_experts, self._weight_bytes = layer, total_experts, weight_bytes
-        self._device = device
-        self._fix(repr(layer), total_experts, id(device))
-
-    @property
-    def weight_bytes(self) -> int:
-        """The size of the packed weights, with their biases and scales."""
-        return self._weight_bytes
+        super().__init__(weight_bytes, device, layer, total_experts)
+        self._layer, self._total_experts = layer, total_experts
 
     @property
     def weight_names(self) -> tuple[str, ...]:
         """The arguments of `pack` that this layer has, such as "up" and "down_bias"."""
         return weight_names(self._layer.up, self._layer.down)
-
-    @property
-    def gpu(self) -> int | None:
-        """The number of the GPU that it runs on, or None for a `Simulator`, which takes host buffers."""
-        return self._device.gpu
 
     def __call__(
         self,
@@ -114,9 +96,7 @@ class FunctionalMoE(Fixed):
 
     def warm_up(self, dtype: Any) -> None:
         """Compile, load and check every kernel that a call on `x` of this dtype could need."""
-        layer, device, name = self._layer, self._device, float_type(dtype, "dtype")
-        if name == "float32":
-            raise TypeError(f"dtype={dtype!r} is not one that x may have. Use float16 or bfloat16.")
+        layer, device, name = self._layer, self._device, half_type(dtype)
         activation_type = "nvfp4" if layer.quantizes else name
         with device.queue(None) as stream:
             for kernel in [layer.kernel] if layer.kernel else default_kernels(device.facts, activation_type):
@@ -127,34 +107,6 @@ class FunctionalMoE(Fixed):
                         device.load(launch.variant)
                 plan = _dense_plan(layer._replace(kernel=kernel), name, 1, 1, device.facts)
                 check_on_first_use(plan, device, stream)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, FunctionalMoE) and self._key == other._key
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __repr__(self) -> str:
-        return (
-            f"FunctionalMoE(weight_bytes={self._weight_bytes}, on {describe_place(place_of(self._device))})"
-        )
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("A FunctionalMoE belongs to one process's device. Store what unpack() returns.")
-
-    def _buffer(self, given: Any, name: str) -> Array:
-        buffer, place = byte_buffer(given, name), place_of(self._device)
-        if buffer.shape != (self._weight_bytes,):
-            raise ValueError(
-                f"{name} has {buffer.shape[0]} bytes; this layer's packed weights take {self._weight_bytes}. "
-                "Pass a buffer of weight_bytes."
-            )
-        if buffer.place != place and (buffer.place is not None or self.gpu is not None):
-            raise ValueError(
-                f"{name} is on {describe_place(buffer.place)}, but the layer is on {describe_place(place)}. "
-                "Keep the packed weights there."
-            )
-        return buffer
 
 
 def read_call(

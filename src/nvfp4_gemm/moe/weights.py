@@ -1,5 +1,6 @@
 """Checks a layer's weights, biases and scales, packs them on its device, and reads them back."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,10 +9,9 @@ from numpy.typing import NDArray
 
 from nvfp4_gemm.execution.arguments import factor, float_array
 from nvfp4_gemm.execution.launch import launch
-from nvfp4_gemm.execution.operands import Arrays, DeviceLike, new_array, read_array
+from nvfp4_gemm.execution.operands import Arrays, DeviceLike
+from nvfp4_gemm.execution.packed import Floats, filling, part_of, read_finite, usable_scales
 from nvfp4_gemm.execution.plan_cache import Call
-from nvfp4_gemm.formats.arguments import real_numbers
-from nvfp4_gemm.formats.quantization import LARGEST_GLOBAL_SCALE, SMALLEST_GLOBAL_SCALE
 from nvfp4_gemm.kernels.dispatch import prepared_layout
 from nvfp4_gemm.kernels.moe.weights import Projection, WeightStore, plan_filling
 from nvfp4_gemm.planning.limits import check_layer_sizes
@@ -22,8 +22,6 @@ from nvfp4_gemm.runtime.arrays import Array
 from nvfp4_gemm.runtime.device import Device, DeviceFacts, Stream
 from nvfp4_gemm.tensor import NVFP4Tensor, Weights
 from nvfp4_gemm.tensor.prepared import from_prepared
-
-Floats = NDArray[np.float32]
 
 # Experts are copied in runs of about this size, which bounds the memory that the copies take on the way.
 _CHUNK_BYTES = 4 << 20
@@ -93,22 +91,13 @@ class GivenWeights:
         what, remedy = "a new layer or new weights", "Make it before the capture."
         with arrays.queue_uncaptured(device, requested_stream, what, remedy) as stream:
             numbers = {
-                name: _read_finite(name, value, device, stream) for name, value in self._numbers.items()
+                name: read_finite(name, value, device, stream) for name, value in self._numbers.items()
             }
             parts = list(zip(_projection_names("gate" in self._stacks), projections, strict=True))
             writes = [write for names, projection in parts for write in _writes(*names, projection, numbers)]
-
-            memory = (
-                new_array(device, (nbytes,), "uint8") if packed is None or packed.place is None else packed
-            )
-            for view, values in writes:
-                dense = np.ascontiguousarray(np.broadcast_to(values, view.shape))
-                device.write(memory.address + view.offset, dense.reshape(-1).view(np.uint8), stream)
-            for (names, _), projection in parts:
-                _fill(projection.weights, memory, [self._stacks[name] for name in names], device, stream)
-            device.synchronize(stream)  # any stream may be the first to use the layer
-            if packed is not None and packed.place is None:
-                packed.on_host()[...] = read_array(memory, device, stream)
+            with filling(packed, nbytes, writes, device, stream) as memory:
+                for (names, _), projection in parts:
+                    _fill(projection.weights, memory, [self._stacks[name] for name in names], device, stream)
         return memory
 
     def _checked_bias(self, name: str, bias: Any) -> Array:
@@ -145,9 +134,7 @@ def weight_names(up: Projection, down: Projection) -> tuple[str, ...]:
 def unpacked(packed: NDArray[np.uint8], up: Projection, down: Projection) -> dict[str, Any]:
     """Return the arguments of a layer that a host copy of its packed weights holds."""
 
-    def part(view: View | float) -> NDArray[Any]:
-        assert isinstance(view, View)
-        return np.ndarray(view.shape, view.dtype, packed, view.offset, view.strides)
+    part = functools.partial(part_of, packed)
 
     def halves(joined: NDArray[Any], count: int) -> list[NDArray[Any]]:
         """Undo the interleaving of gate and up along the second axis."""
@@ -195,7 +182,7 @@ def _writes(
         halves = [numbers.get(f"{name}_bias", zeros).reshape(len(zeros), -1, GATE_ROWS) for name in names]
         yield bias, np.stack(halves, axis=2).reshape(bias.shape)
     if projection.input_scales is not None:
-        yield projection.input_scales, _usable_scales(scale_name, numbers[scale_name].reshape(-1))
+        yield projection.input_scales, usable_scales(scale_name, numbers[scale_name].reshape(-1))
 
 
 def _summary(up: Projection, down: Projection) -> str:
@@ -225,26 +212,6 @@ def _checked_stacks(given: Mapping[str, Any]) -> dict[str, Weights]:
                 f"{shape}. Pass gate and up as [E, I, H], and down as [E, H, I]."
             )
     return stacks
-
-
-def _read_finite(name: str, numbers: Array | float, device: Device, stream: Stream) -> Floats:
-    given = read_array(numbers, device, stream) if isinstance(numbers, Array) else numbers
-    values = real_numbers(given, name)
-    _refuse_unless(np.isfinite(values), name, values, "finite in float32. Check where it came from")
-    return values
-
-
-def _usable_scales(name: str, scales: Floats) -> Floats:
-    is_usable = (scales >= SMALLEST_GLOBAL_SCALE) & (scales <= LARGEST_GLOBAL_SCALE)
-    _refuse_unless(is_usable, name, scales, "positive, from 2^-126 to 2^117. Omit it to have it computed")
-    return scales
-
-
-def _refuse_unless(holds: NDArray[np.bool_], name: str, values: Floats, rule_and_remedy: str) -> None:
-    if not holds.all():
-        index = np.unravel_index(np.argmin(holds), holds.shape)
-        place = f"[{', '.join(map(str, index))}]" if values.size > 1 else ""
-        raise ValueError(f"{name}{place} is {values[index]}; it must be {rule_and_remedy}.")
 
 
 def _fill(stack: Quantized, memory: Array, sources: list[Weights], device: Device, stream: Stream) -> None:

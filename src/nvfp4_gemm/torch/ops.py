@@ -1,46 +1,67 @@
 """The custom ops. torch.compile treats each as one node, and all their memory is torch's."""
 
+import math
 import threading
 from typing import Any
 
 import torch
 
-from nvfp4_gemm import FunctionalMoE
+from nvfp4_gemm import FunctionalLinear, FunctionalMoE
 
 _ALIGNMENT = 16
 _LARGEST_SIZE_STEP = 512 << 20
 
 # An op takes only tensors and plain values, so it names its layer by a position here. Layers of one shape
 # have one position, and therefore share their compiled code.
-LAYERS: list[FunctionalMoE] = []
+LAYERS: list[Any] = []
 _registering = threading.Lock()
 
 
-def register(layer: FunctionalMoE) -> int:
+def register(layer: FunctionalLinear | FunctionalMoE) -> int:
     with _registering:
         if layer not in LAYERS:
             LAYERS.append(layer)
         return LAYERS.index(layer)
 
 
-@torch.library.custom_op("nvfp4_gemm::experts", mutates_args=())
-def experts(
+def needs_op(*inputs: torch.Tensor) -> bool:
+    """Whether a compiler, a tracer or autograd must see the call. The op costs as much host time again."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return True
+    for tensor in inputs:
+        if type(tensor) is not torch.Tensor or (tensor.requires_grad and torch.is_grad_enabled()):
+            return True
+    return False
+
+
+def run_experts(
     x: torch.Tensor, expert_ids: torch.Tensor, expert_weights: torch.Tensor, packed: torch.Tensor, layer: int
 ) -> torch.Tensor:
     functional = LAYERS[layer]
     tokens, ids, weights = _matrix(x), _matrix(expert_ids), _matrix(expert_weights)
-    scratch = None
-    if functional.gpu is not None:
-        if not x.is_cuda:
-            raise ValueError(
-                f"x is on {x.device}, but the experts run on cuda:{functional.gpu}. Move it there."
-            )
-        scratch = packed.new_empty(_size_class(functional.scratch_bytes(*ids.shape)))
+    scratch = _scratch(functional.scratch_bytes(*ids.shape), x, functional.gpu, "the experts run")
     out = x.new_empty(x.shape)
     functional(
         packed, tokens, ids, weights, out=out if x.dim() == 2 else out.view(tokens.shape), scratch=scratch
     )
     return out
+
+
+# Compiled code is cached between processes, whose `LAYERS` differ. So the result's width is an argument.
+def run_linear(x: torch.Tensor, packed: torch.Tensor, layer: int, out_features: int) -> torch.Tensor:
+    functional = LAYERS[layer]
+    *leading, _ = x.shape or (0,)  # the layer refuses an x without axes
+    scratch = _scratch(functional.scratch_bytes(math.prod(leading)), x, functional.gpu, "the layer runs")
+    return functional(packed, _aligned(x), out=x.new_empty(*leading, out_features), scratch=scratch)
+
+
+experts = torch.library.custom_op("nvfp4_gemm::experts", run_experts, mutates_args=())
+linear = torch.library.custom_op("nvfp4_gemm::linear", run_linear, mutates_args=())
+
+
+@linear.register_fake
+def _linear_shape(x: torch.Tensor, packed: torch.Tensor, layer: int, out_features: int) -> torch.Tensor:
+    return x.new_empty(*x.shape[:-1], out_features)
 
 
 @experts.register_fake
@@ -50,10 +71,20 @@ def _experts_shape(
     return x.new_empty(x.shape)
 
 
+def _scratch(nbytes: int, x: torch.Tensor, gpu: int | None, what_runs: str) -> torch.Tensor | None:
+    if gpu is None:
+        return None
+    if not x.is_cuda:
+        raise ValueError(f"x is on {x.device}, but {what_runs} on cuda:{gpu}. Move it there.")
+    return x.new_empty(_size_class(nbytes), dtype=torch.uint8) if nbytes else None
+
+
 def _matrix(tensor: torch.Tensor) -> torch.Tensor:
+    return _aligned(tensor if tensor.dim() == 2 else torch.atleast_2d(tensor).flatten(0, -2))
+
+
+def _aligned(tensor: torch.Tensor) -> torch.Tensor:
     """Return contiguous, aligned rows, for which `scratch_bytes` is enough."""
-    if tensor.dim() != 2:
-        tensor = torch.atleast_2d(tensor).flatten(0, -2)
     if tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
@@ -89,3 +120,4 @@ def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ..
 
 
 experts.register_autograd(_backward, setup_context=_remember_inputs)
+linear.register_autograd(_backward, setup_context=_remember_inputs)

@@ -1,6 +1,6 @@
-"""A layer's weights as a state dict: ModelOpt's names, with the experts stacked along the first axis."""
+"""A layer's weights as a state dict: ModelOpt's names, with any experts stacked along the first axis."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +13,10 @@ _SCALES_OF_X = ("gate_proj.input_scale", "up_proj.input_scale")
 
 
 def keys_of(names: Iterable[str]) -> dict[str, list[str]]:
-    """Return the keys that hold each of these arguments of `FunctionalMoE.pack`."""
+    """Return the keys that hold each of these arguments of a functional layer's `pack`."""
     names = list(names)
+    if "w" in names:
+        return {name: list(_MATRIX_SUFFIXES) if name == "w" else [name] for name in names}
     keys = {
         # ModelOpt stores the scale of x with each of the matrices that multiply it.
         "input_scale": [f"{matrix}_proj.input_scale" for matrix in ("gate", "up") if matrix in names],
@@ -27,7 +29,7 @@ def keys_of(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def to_state(arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """Turn what `FunctionalMoE.unpack` returns into tensors on the CPU."""
+    """Turn what `unpack` returns into tensors on the CPU."""
     state: dict[str, torch.Tensor] = {}
     for name, keys in keys_of(name for name, value in arguments.items() if value is not None).items():
         value = arguments[name]
@@ -48,12 +50,12 @@ def merged(current: Mapping[str, torch.Tensor], given: Mapping[str, torch.Tensor
     return {**state, **given}
 
 
-def from_state(state: Mapping[str, torch.Tensor], names: Iterable[str]) -> dict[str, Any]:
-    """Return the arguments of `FunctionalMoE.pack`."""
-    arguments: dict[str, Any] = {"gate": None}
+def from_state(state: Mapping[str, torch.Tensor], names: Sequence[str]) -> dict[str, Any]:
+    """Return the arguments of `pack`."""
+    arguments: dict[str, Any] = {} if "w" in names else {"gate": None}
     for name, keys in keys_of(names).items():
         first, *others = (state[key].detach() for key in keys)
-        if name in _MATRICES:
+        if name == "w" or name in _MATRICES:
             try:
                 arguments[name] = NVFP4Tensor(first, *others, scale_layout="rows")
             except (TypeError, ValueError) as error:

@@ -47,6 +47,11 @@ class Tensors(NamedTuple):
 def plan_quantization(tensors: Tensors, computes_global_scale: bool) -> LaunchPlan:
     """Fill `tensors.packed`. If it computes the global scale, each run must first clear the scratch."""
     builder = PlanBuilder()
+    add_quantization(tensors, computes_global_scale, builder)
+    return builder.finish()
+
+
+def add_quantization(tensors: Tensors, computes_global_scale: bool, builder: PlanBuilder) -> None:
     operands = _Operands(builder)
     fields = _size_fields(tensors) | _global_scale_fields(tensors, operands, computes_global_scale)
     if tensors.floats.size:
@@ -62,7 +67,6 @@ def plan_quantization(tensors: Tensors, computes_global_scale: bool) -> LaunchPl
         fields["covered_rows"] = round_up(fields["covered_rows"], ATOM_ROWS)
     _launch(QUANTIZE[tensors.floats.dtype], fields, builder, least_threads=scales_to_write)
     operands.copy_out()
-    return builder.finish()
 
 
 def plan_dequantization(tensors: Tensors) -> LaunchPlan:
