@@ -59,6 +59,7 @@ def test_without_a_gpu_it_says_so_and_leaves_files_as_they_were(monkeypatch, cap
         ("--sweep --tokens 0", 2, "whole number from 1 up"),
         ("--sweep --shapes A", 1, "--shapes applies only to --compare"),
         ("--models Qwen3-30B", 1, "--models applies only to --sweep"),
+        ("--routings --tokens 8", 1, "--tokens applies only to --sweep"),
         ("--computed-scales", 1, "--computed-scales applies only to --moe"),
         ("--moe --computed-scales --activations float16", 1, "only to W4A4"),
         ("--moe --raw", 1, "Omit --raw"),
@@ -106,10 +107,21 @@ def test_every_combination_of_the_options_is_requested_once(stand_in):
 def test_the_sweep_and_the_layers_have_their_own_activation_types(stand_in):
     run, requests = stand_in
     assert run("--sweep", "--moe", "--models", "GLM-4/4", "--tokens", 64, 1, 64) == 0
-    sweep, moe = requests[0].values()
-    assert [setting.name for setting in sweep.settings] == ["nvfp4-gemm (float16, expert)"]
+    assert list(requests[0]) == ["routings", "scaling", "sweep", "moe"]
+    routings, scaling, sweep, moe = requests[0].values()
+    names = [f"nvfp4-gemm ({each}, expert)" for each in ("nvfp4", "float16", "bfloat16")]
+    assert [setting.name for setting in sweep.settings] == names
+    assert routings.settings == scaling.settings == sweep.settings
     assert [setting.activations for setting in moe.settings] == ["float16", "nvfp4"]
     assert (sweep.layers, sweep.token_counts, moe.token_counts) == (["GLM-4/4"], [64, 1], [64, 1])
+
+
+@pytest.mark.parametrize("part", ["routings", "scaling"])
+def test_a_part_of_the_sweep_runs_alone(stand_in, part):
+    run, requests = stand_in
+    assert run(f"--{part}", "--activations", "bfloat16") == 0
+    ((section, request),) = requests[0].items()
+    assert (section, [setting.activations for setting in request.settings]) == (part, ["bfloat16"])
 
 
 def test_the_quantizer_takes_bfloat16_and_token_counts(stand_in):

@@ -46,7 +46,7 @@ def run(request: Request, device: Device, progress: Progress) -> None:
     progress.report.method |= _describe_method(rounds)
     with compiling(request.settings, device):
         peers = [load_peer(name, request.shapes, facts, progress) for name in PEERS if request.with_peers]
-    _measure_ceilings(device, request.with_peers and is_installed("torch"), progress)
+    measure_ceilings(device, request.with_peers, progress)
     for shape in request.shapes:
         progress.say(f"{shape.name}: setting up and checking")
         sets = timing.rotated_sets(shape.input_bytes(), facts)
@@ -76,10 +76,7 @@ def _describe_method(rounds: int) -> dict[str, str]:
             "Before it is timed, an output must be written everywhere, and match float64 on up to "
             f"{SAMPLED_TOKENS} x {SAMPLED_ROWS} elements of every group."
         ),
-        "floor": (
-            f"The larger of NVFP4 operand and output bytes over the bandwidth of a {READ_BYTES >> 30} GiB "
-            f"read, and FLOPs over cuBLAS's float16 rate at {MATRIX_SIZE} cubed on the same values."
-        ),
+        "floor": "The larger of NVFP4 operand and output bytes over the bandwidth, and FLOPs over the rate.",
     }
 
 
@@ -132,8 +129,15 @@ def measure_bandwidth(device: Device, progress: Progress) -> None:
         progress.report.ceilings.terabytes_per_second = _terabytes_per_second(device)
 
 
-def _measure_ceilings(device: Device, may_use_torch: bool, progress: Progress) -> None:
-    report = progress.report
+def measure_ceilings(device: Device, with_peers: bool, progress: Progress) -> None:
+    """All sections' floors come from the first measurement."""
+    report, may_use_torch = progress.report, with_peers and is_installed("torch")
+    if "ceilings" in report.method:
+        return
+    report.method["ceilings"] = (
+        f"The bandwidth is that of a {READ_BYTES >> 30} GiB read, and the float16 rate is cuBLAS's at "
+        f"{MATRIX_SIZE} cubed on the benchmark's values."
+    )
     progress.say("measuring read bandwidth and the float16 tensor-core rate")
     measure_bandwidth(device, progress)
     if any(KERNELS[name].is_native("nvfp4") for name in runnable_kernels(device.facts)):

@@ -5,7 +5,6 @@ import functools
 import importlib
 import importlib.util
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol, cast
@@ -14,18 +13,23 @@ import cupy
 import numpy as np
 from numpy.typing import NDArray
 
-from nvfp4_gemm.benchmark import timing
 from nvfp4_gemm.benchmark.problems import (
     Shape,
     ValuePattern,
     activation_pattern,
-    check_some_groups,
     poisoned,
     weight_pattern,
 )
-from nvfp4_gemm.benchmark.results import Progress, reason_for
-from nvfp4_gemm.benchmark.timing import Capture, Replay, Work, capture_with_cupy
-from nvfp4_gemm.gemm import expert_gemm, grouped_gemm, plan_expert_gemm, plan_grouped_gemm
+from nvfp4_gemm.benchmark.results import Progress
+from nvfp4_gemm.benchmark.timing import Capture, Work, capture_with_cupy
+from nvfp4_gemm.gemm import (
+    expert_gemm,
+    grouped_gemm,
+    masked_gemm,
+    plan_expert_gemm,
+    plan_grouped_gemm,
+    plan_masked_gemm,
+)
 from nvfp4_gemm.gemm.plan import Plan
 from nvfp4_gemm.runtime.device import Device, DeviceFacts
 from nvfp4_gemm.tensor import NVFP4Tensor
@@ -33,12 +37,9 @@ from nvfp4_gemm.tensor import NVFP4Tensor
 _FUNCTIONS: dict[str, list[Callable[..., Any]]] = {
     "grouped": [grouped_gemm, plan_grouped_gemm],
     "expert": [expert_gemm, plan_expert_gemm],
+    "masked": [masked_gemm, plan_masked_gemm],
 }
-FORMS = tuple(_FUNCTIONS)
-
-# A graph is lengthened until it moves this many bytes or holds this many calls.
-GRAPH_BYTES = 1_500_000_000
-GRAPH_CALLS = 24
+FORMS = ("grouped", "expert")  # a shape with a capacity turns the expert form into the masked one
 
 # The distribution of each peer's package. Only the module peer_<package> imports it, and only when asked.
 PEERS = {"humming": "humming-kernels", "torch": "torch"}
@@ -75,6 +76,15 @@ class StackedGemm(NamedTuple):
     values: ValuePattern | None = None  # of 16-bit activations, if not the usual ones
 
 
+class LayerContender(NamedTuple):
+    """A library's whole MoE layer, for one model and one type of activations."""
+
+    new_layer: Callable[[], Any]
+    # Takes a layer, x, the experts' ids and weights on the host, and the output.
+    new_call: Callable[[Any, cupy.ndarray, NDArray[np.int32], NDArray[np.float32], cupy.ndarray], Work]
+    capture: Capture = capture_with_cupy
+
+
 class Setting(NamedTuple):
     """One way to call the library. A `kernel` of None is the library's own choice."""
 
@@ -102,8 +112,8 @@ class Request(NamedTuple):
 
 
 class Call(NamedTuple):
-    run: Callable[[], object]
-    plan: Callable[[], Plan]
+    run: Callable[..., object]  # keywords replace the call's own
+    plan: Callable[..., Plan]
     out: cupy.ndarray  # all groups, as [T, N]
 
 
@@ -120,26 +130,33 @@ def new_weights(shape: Shape, form: str, is_raw: bool) -> Any:
 
 def new_call(shape: Shape, setting: Setting, weights: Any, pattern: ValuePattern | None = None) -> Call:
     """Return a call on new activations and a new, poisoned output."""
-    tokens = sum(shape.tokens)
+    tokens = (shape.groups, shape.capacity) if shape.capacity else (shape.buffer_rows,)
     spans = [slice(*bounds) for bounds in itertools.pairwise(shape.offsets)]
     is_grouped = setting.form == "grouped"
     a: Any
     if setting.activations == "nvfp4":
-        data, scales = activation_pattern().packed(tokens, shape.k)
+        data, scales = activation_pattern().packed(*tokens, shape.k)
         if is_grouped:
             parts = [NVFP4Tensor(data[span], scales[span], scale_layout="rows") for span in spans]
             a = [part.with_scale_layout("blocked") for part in parts]
         else:
             a = NVFP4Tensor(data, scales, scale_layout="rows")
     else:
-        values = (pattern or activation_pattern()).decoded(setting.activations, tokens, shape.k)
+        values = (pattern or activation_pattern()).decoded(setting.activations, *tokens, shape.k)
         a = [values[span] for span in spans] if is_grouped else values
 
-    out = poisoned((tokens, shape.rows), "bfloat16" if setting.activations == "bfloat16" else "float16")
-    operands = (a, weights) if is_grouped else (a, weights, cupy.asarray(np.array(shape.offsets, np.int32)))
+    out = poisoned((*tokens, shape.rows), "bfloat16" if setting.activations == "bfloat16" else "float16")
+    operands = (a, weights) if is_grouped else (a, weights, cupy.asarray(np.array(shape.layout, np.int32)))
     keywords = {"out": [out[span] for span in spans] if is_grouped else out, "kernel": setting.kernel}
-    run, plan = (functools.partial(function, *operands, **keywords) for function in _FUNCTIONS[setting.form])
-    return Call(run, plan, out)
+    functions = _FUNCTIONS["masked" if shape.capacity else setting.form]
+    run, plan = (functools.partial(function, *operands, **keywords) for function in functions)
+    return Call(run, plan, out.reshape(-1, shape.rows))
+
+
+@functools.cache
+def _weights_maker(form: str, is_raw: bool) -> Callable[[Shape], Any]:
+    """Settings that can share their weights get the very same function."""
+    return functools.partial(new_weights, form=form, is_raw=is_raw)
 
 
 def stacked_gemm(setting: Setting, values: ValuePattern | None = None) -> StackedGemm:
@@ -147,7 +164,7 @@ def stacked_gemm(setting: Setting, values: ValuePattern | None = None) -> Stacke
         call = new_call(shape, setting, weights, values)
         return call.plan().run, call.out
 
-    weights = functools.partial(new_weights, form=setting.form, is_raw=setting.is_raw)
+    weights = _weights_maker(setting.form, setting.is_raw)
     return StackedGemm(setting.name, True, weights, planned_call, values=values)
 
 
@@ -186,44 +203,6 @@ def our_entries(shape: Shape, sets: int, settings: Sequence[Setting]) -> list[En
     return [Entry(setting.name, True, functools.partial(set_up, setting)) for setting in settings]
 
 
-class RefusedError(Exception):
-    """A peer will not take a problem."""
-
-
-def laps_for(calls: int, bytes_each: int) -> int:
-    return math.ceil(min(GRAPH_CALLS, GRAPH_BYTES / bytes_each) / calls)
-
-
-class StackedBench:
-    """Makes short, checked CUDA graphs of problems that share weights, which are laid out only once."""
-
-    def __init__(self, gemm: StackedGemm, facts: DeviceFacts) -> None:
-        self.gemm, self._facts = gemm, facts
-        self._copies: dict[int, Any] = {}
-
-    def replay(self, shape: Shape) -> Replay:
-        """Each call gives the shape's group sizes to other experts."""
-        hit = shape._replace(tokens=tuple(size for size in shape.tokens if size))
-        runs = []
-        try:
-            for copy, experts in timing.turns(shape.groups, hit.groups, hit.input_bytes(), self._facts):
-                if copy not in self._copies:
-                    self._copies[copy] = self.gemm.new_weights(shape)
-                sizes = np.zeros(shape.groups, int)
-                sizes[experts] = hit.tokens
-                rotated = shape._replace(tokens=tuple(sizes.tolist()))
-                run, out = self.gemm.new_call(rotated, self._copies[copy])
-                run()
-                runs.append(run)
-        except Exception as error:  # a peer refuses a shape with any kind of error
-            if self.gemm.is_ours:
-                raise
-            raise RefusedError(reason_for(error)) from error
-        check_some_groups(rotated, out, self.gemm.values or activation_pattern())
-        runs *= laps_for(len(runs), hit.moved_bytes())
-        return Replay(self.gemm.capture(runs), len(runs), runs)
-
-
 DensePeer = Callable[[Shape, DeviceFacts], list[Entry]]
 
 
@@ -241,7 +220,7 @@ class Peer(Protocol):
         """Warm up for these shapes of one group, and return what gives the entries of each."""
 
     def stacked_gemm(self) -> StackedGemm:
-        """Only the sweep's peer needs this, and the next."""
+        """Only Humming needs this, and the next."""
 
     def release_memory(self) -> None: ...
 
@@ -252,9 +231,9 @@ def is_installed(package: str) -> bool:
 
 def load_peer(package: str, shapes: Sequence[Shape], facts: DeviceFacts, progress: Progress) -> Peer | None:
     if not is_installed(package):
-        progress.report.notes.append(
-            f"{package} is not installed. To compare with it: pip install {PEERS[package]}"
-        )
+        note = f"{package} is not installed. To compare with it: pip install {PEERS[package]}"
+        if note not in progress.report.notes:
+            progress.report.notes.append(note)
         return None
     with progress.attempt(package, is_ours=False):
         progress.say(f"importing {package}")

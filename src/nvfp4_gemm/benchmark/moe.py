@@ -1,8 +1,10 @@
-"""`--moe`: whole MoE layers, beside their two GEMMs."""
+"""`--moe`: whole MoE layers, beside their two GEMMs, their floor and Humming's."""
 
 import functools
+import importlib
 import itertools
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import cupy
 import numpy as np
@@ -10,35 +12,44 @@ from numpy.typing import NDArray
 
 from nvfp4_gemm import reference
 from nvfp4_gemm.benchmark import timing
-from nvfp4_gemm.benchmark.contenders import Request, Setting, StackedBench, compiling, laps_for, stacked_gemm
+from nvfp4_gemm.benchmark.comparison import measure_ceilings
+from nvfp4_gemm.benchmark.contenders import (
+    LayerContender,
+    Request,
+    Setting,
+    compiling,
+    load_peer,
+    stacked_gemm,
+)
+from nvfp4_gemm.benchmark.moe_problems import (
+    CHECKED_EXPERTS,
+    CHECKED_TOKENS,
+    TOKEN_TOLERANCE,
+    ExpectedLayer,
+    Mode,
+    checked_routing,
+    projections,
+    random_routing,
+)
 from nvfp4_gemm.benchmark.problems import (
     VALUE_BYTES,
-    Pattern,
     Shape,
     WrongResultError,
     activation_pattern,
     hidden_pattern,
     poisoned,
-    spread,
     weight_pattern,
 )
 from nvfp4_gemm.benchmark.results import LayerTiming, Progress
+from nvfp4_gemm.benchmark.stacked import StackedBench, laps_for
 from nvfp4_gemm.checking.models import MODELS, Model
 from nvfp4_gemm.compiler import load_binary
 from nvfp4_gemm.kernels.moe.variants import VARIANTS as MOE_VARIANTS
 from nvfp4_gemm.moe import MoE, route
 from nvfp4_gemm.runtime.device import Device, DeviceFacts
-from nvfp4_gemm.tensor import NVFP4Tensor
-
-CHECKED_EXPERTS = 2
-CHECKED_TOKENS = 16
-# At these sizes the reference's worst-case bound is wide, so each token's error is limited as a whole too.
-TOKEN_TOLERANCE = 0.02
 
 _COPIED_BYTES = 2**30
-_MOST_SCALING_TOKENS = 512
-_PATTERN_RMS = 2.85
-_GIVEN_SCALES = {"input_scale": 12 / 2688, "hidden_scale": 32 / 2688}
+_PEER = "Humming, indexed"
 
 ROUNDS = 3
 # With their token counts. The shard is one of eight ranks' experts, and gets all of a token's choices.
@@ -54,115 +65,33 @@ ROUTERS: dict[str, tuple[int, dict[str, Any]]] = {
 }
 
 
-class Mode(NamedTuple):
-    activations: str
-    computes_scales: bool
-
-    @property
-    def name(self) -> str:
-        if self.activations != "nvfp4":
-            return f"W4A16, {self.activations}"
-        return f"W4A4, {'computed' if self.computes_scales else 'given'} scales"
-
-    @property
-    def dtype(self) -> str:
-        return "float16" if self.activations == "nvfp4" else self.activations
-
-    @property
-    def keywords(self) -> dict[str, Any]:
-        if self.activations != "nvfp4":
-            return {}
-        return {"quantize_activations": True} | ({} if self.computes_scales else _GIVEN_SCALES)
-
-
-class Projection(NamedTuple):
-    pattern: Pattern
-    rows: int
-    k: int
-    global_scale: float
-
-    def on_gpu(self, experts: int) -> NVFP4Tensor:
-        packed = self.pattern.packed(experts, self.rows, self.k)
-        return NVFP4Tensor(*packed, self.global_scale, scale_layout="rows")
-
-    def on_host(self, experts: NDArray[np.intp]) -> NVFP4Tensor:
-        rows = experts[:, None] * self.rows + np.arange(self.rows)
-        return NVFP4Tensor(*self.pattern.packed_rows(rows, self.k), self.global_scale, scale_layout="rows")
-
-
-@functools.cache
-def projections(model: Model) -> tuple[Projection, Projection, Projection]:
-    """Gate, up and down. Their global scales bring each one's results to about 1."""
-    hidden, width = model.hidden_size, model.expert_width
-    first_scale = 1 / (_PATTERN_RMS**2 * hidden**0.5)
-    return (
-        Projection(Pattern(seed=3), width, hidden, first_scale),
-        Projection(Pattern(seed=4), width, hidden, 1.5 * first_scale),
-        Projection(Pattern(seed=5), hidden, width, 1 / (_PATTERN_RMS * width**0.5)),
-    )
-
-
-def random_routing(model: Model, tokens: int) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-    random = np.random.default_rng(tokens)
-    ids = random.random((tokens, model.experts)).argsort(axis=1)[:, : model.top_k]
-    return ids.astype(np.int32), random.dirichlet([4] * model.top_k, tokens).astype(np.float32)
-
-
-def checked_routing(
-    mode: Mode, ids: NDArray[np.int32], weights: NDArray[np.float32]
-) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-    """Zero all but a few experts' weights, because the reference takes seconds for each expert.
-
-    For computed scales it must take all of those experts' tokens, so later tokens do without them.
-    """
-    is_checked = np.isin(ids, ids[0, :CHECKED_EXPERTS])
-    is_dropped = is_checked & mode.computes_scales
-    is_dropped[:_MOST_SCALING_TOKENS] = False
-    return np.where(is_dropped, np.int32(-1), ids), np.where(is_checked & ~is_dropped, weights, np.float32(0))
-
-
-def check_layer(
-    model: Model, mode: Mode, ids: NDArray[np.int32], weights: NDArray[np.float32], result: NDArray[Any]
-) -> None:
-    """Raise unless this is the layer's result for `checked_routing`."""
-    is_weighted = weights.any(axis=1)
-    if not np.isfinite(result).all() or result[~is_weighted].any():
-        raise WrongResultError("A result is not finite, or is not 0 where all of a token's weights are.")
-    tokens = np.flatnonzero(is_weighted)
-    if not mode.computes_scales:  # which depend on all of an expert's tokens
-        tokens = tokens[spread(len(tokens), CHECKED_TOKENS)]
-    experts = np.unique(ids[weights != 0])
-    truth, bound = reference.moe(
-        activation_pattern().rows(tokens, model.hidden_size).astype(result.dtype),
-        np.where(weights != 0, np.searchsorted(experts, ids), -1)[tokens],
-        weights[tokens],
-        *(projection.on_host(experts.astype(np.intp)) for projection in projections(model)),
-        **mode.keywords,
-    )
-    found = result[tokens]
-    errors = np.linalg.norm(found.astype(np.float64) - truth, axis=1) / np.linalg.norm(truth, axis=1)
-    outside = np.count_nonzero(~reference.within_bound(found, truth, bound))
-    if outside or errors.max() > TOKEN_TOLERANCE:
-        raise WrongResultError(
-            f"{outside} of {truth.size} sampled elements are outside the reference's bound, and token "
-            f"{tokens[errors.argmax()]} is off by {errors.max():.1%}."
-        )
-
-
 def run(request: Request, device: Device, progress: Progress) -> None:
     rounds = request.rounds or ROUNDS
     progress.report.method["moe"] = _describe_method(rounds)
     progress.report.ceilings.copy_terabytes_per_second = _copy_terabytes_per_second()
+    token_counts = {model: request.token_counts or counts for model, counts in LAYERS.items()}
+    modes = {
+        setting: Mode(setting.activations, request.computes_scales and setting.activations == "nvfp4")
+        for setting in request.settings
+    }
     with compiling(request.settings, device) as pool:
         for variant in MOE_VARIANTS:
             pool.submit(load_binary, variant, device.facts.architecture)
-    for model, setting in itertools.product(LAYERS, request.settings):
-        mode = Mode(setting.activations, request.computes_scales and setting.activations == "nvfp4")
-        bench = _LayerBench(model, mode, setting, device.facts)
+        humming = load_peer("humming", (), device.facts, progress) if request.with_peers else None
+        peers = {}
+        if humming:
+            with progress.attempt(_PEER, is_ours=False):  # it also needs Triton
+                module = importlib.import_module("nvfp4_gemm.benchmark.peer_humming_moe")
+                peers = module.layers(token_counts, {mode.dtype for mode in modes.values()})
+    measure_ceilings(device, request.with_peers, progress)
+    for model, (setting, mode) in itertools.product(LAYERS, modes.items()):
+        bench = _LayerBench(model, mode, setting, peers.get((model, mode.dtype)), device.facts)
         progress.say(f"{model.name}: {bench.name}")
-        for tokens in request.token_counts or LAYERS[model]:
+        for tokens in token_counts[model]:
             with progress.attempt(bench.name, f"{model.name}, {tokens} tokens", is_ours=True):
-                progress.report.moe.append(bench.measure(tokens, rounds))
+                progress.report.moe.append(bench.measure(tokens, rounds, progress))
+        if humming:
+            humming.release_memory()
     for name, (experts, keywords) in ROUTERS.items():
         with progress.attempt("route", name, is_ours=True):
             progress.report.router_us[name] = _router_us(experts, keywords, rounds)
@@ -191,14 +120,17 @@ def _copy_terabytes_per_second() -> float:
 
 def _describe_method(rounds: int) -> str:
     return (
-        "Each token picks its experts at random. The layer and each of its GEMMs, as a plain expert_gemm on "
-        "the same group sizes, run in CUDA graphs of their own that rotate over experts and copies as the "
-        f"sweep's do, and take turns for {rounds} bursts. In W4A16 the second GEMM's activations use every "
-        "bit of their type, as the layer's do. The floor of the rest is the least bytes of the gather and "
-        "the sum at the bandwidth of a copy. allowance_us is no measurement: it is the two GEMMs, plus 1.3 "
-        "times that floor, plus 12 us. A time is reported only if, with the weights of all but "
-        f"{CHECKED_EXPERTS} experts zeroed, {CHECKED_TOKENS} tokens are within the reference's bound and "
-        f"within {TOKEN_TOLERANCE:.0%} of it in norm. The router is checked too, and then runs back to "
+        "Each token picks its experts at random. The layer, each of its GEMMs as a plain expert_gemm on the "
+        "same group sizes, and Humming's layer run in CUDA graphs of their own that rotate over experts and "
+        f"copies as the sweep's do, and take turns for {rounds} bursts. In W4A16 the second GEMM's "
+        "activations use every bit of their type, as the layer's do. Humming has its indexed form with its "
+        "default configuration, and our activations' type, or float16 for W4A4. Its tokens are sorted "
+        "beforehand, outside the timed part, and two Triton kernels do its activation and its weighted sum. "
+        "The floor is the larger of the chosen experts' bytes over the bandwidth, and FLOPs over the rate. "
+        "allowance_us is no measurement: it is the two GEMMs, plus 12 us, plus 1.3 times least_bytes at the "
+        "bandwidth of a copy. A time is reported only if, with the weights of all but "
+        f"{CHECKED_EXPERTS} experts zeroed, {CHECKED_TOKENS} tokens are within {TOKEN_TOLERANCE:.0%} of the "
+        "reference in norm, and ours within its bound. The router is checked too, and then runs back to "
         "back in a graph, with its float32 logits in L2."
     )
 
@@ -208,46 +140,84 @@ def least_bytes(model: Model, activations: str, tokens: int) -> int:
     return int(tokens * model.hidden_size * (2 + model.top_k * (VALUE_BYTES[activations] + 2) + 2))
 
 
-class _LayerBench:
-    def __init__(self, model: Model, mode: Mode, setting: Setting, facts: DeviceFacts) -> None:
-        self.name = f"{mode.name}, {setting.kernel}" if setting.kernel else mode.name
-        self._model, self._mode, self._kernel, self._facts = model, mode, setting.kernel, facts
-        values = {"up": None, "down": None if mode.activations == "nvfp4" else hidden_pattern(mode.dtype)}
-        self._benches = {
-            name: StackedBench(stacked_gemm(setting, values[name]), facts) for name in model.gemms()
-        }
-        self._copies: dict[int, MoE] = {}
+def _routing(
+    model: Model, tokens: int, experts: Sequence[int]
+) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+    """Return the random routing, with these experts in the place of those that it picks."""
+    ids, weights = random_routing(model, tokens)
+    places = np.unique(ids, return_inverse=True)[1].reshape(ids.shape)
+    return np.array(experts, np.int32)[places], weights
 
-    def measure(self, tokens: int, rounds: int) -> LayerTiming:
+
+@functools.cache  # the reference is slow, and Humming's layer has the same one as ours in W4A16
+def _expected(model: Model, mode: Mode, tokens: int, experts: tuple[int, ...]) -> ExpectedLayer:
+    return ExpectedLayer(model, mode, *checked_routing(mode, *_routing(model, tokens, experts)))
+
+
+def _our_layer(model: Model, mode: Mode, kernel: str | None) -> LayerContender:
+    def new_layer() -> MoE:
+        gate, up, down = (each.on_gpu(model.experts) for each in projections(model))
+        return MoE(gate, up, down, kernel=kernel, **mode.keywords)
+
+    def new_call(layer: MoE, x: cupy.ndarray, ids: Any, weights: Any, out: cupy.ndarray) -> timing.Work:
+        return functools.partial(layer, x, cupy.asarray(ids), cupy.asarray(weights), out=out)
+
+    return LayerContender(new_layer, new_call)
+
+
+class _LayerBench:
+    def __init__(
+        self, model: Model, mode: Mode, setting: Setting, peer: LayerContender | None, facts: DeviceFacts
+    ) -> None:
+        self.name = f"{mode.name}, {setting.kernel}" if setting.kernel else mode.name
+        self._model, self._mode, self._facts = model, mode, facts
+        self._ours, self._peer = _our_layer(model, mode, setting.kernel), peer
+        values = {"up": None, "down": None if mode.activations == "nvfp4" else hidden_pattern(mode.dtype)}
+        self._benches = {name: StackedBench([stacked_gemm(setting, values[name])], facts) for name in values}
+        self._layer = functools.cache(lambda contender, copy: contender.new_layer())
+
+    def measure(self, tokens: int, rounds: int, progress: Progress) -> LayerTiming:
         model, mode = self._model, self._mode
-        ids, weights = random_routing(model, tokens)
-        _, places, sizes = np.unique(ids, return_inverse=True, return_counts=True)
+        sizes = np.unique(random_routing(model, tokens)[0], return_counts=True)[1]
         groups = (*sizes.tolist(), *[0] * (model.experts - len(sizes)))
-        replays = {
-            name: self._benches[name].replay(Shape(name, groups, *size))
-            for name, size in model.gemms().items()
-        }
+        shapes = {name: Shape(name, groups, *size) for name, size in model.gemms().items()}
+        replays = {name: bench.replay(bench.gemms[0], shapes[name]) for name, bench in self._benches.items()}
 
         weight_bytes = int(len(sizes) * 3 * model.hidden_size * model.expert_width * VALUE_BYTES["nvfp4"])
-        calls = []
-        for turn in timing.turns(model.experts, len(sizes), weight_bytes, self._facts):
-            ids = turn.experts[places].reshape(ids.shape).astype(np.int32)
+        turns = timing.turns(model.experts, len(sizes), weight_bytes, self._facts)
+        replay = functools.partial(self._replay, tokens, turns, laps_for(len(turns), weight_bytes))
+        replays["layer"] = replay(self._ours, mode)
+        if self._peer:
+            with progress.attempt(f"{_PEER} ({mode.dtype})", f"{model.name}, {tokens} tokens", is_ours=False):
+                replays["peer"] = replay(self._peer, Mode(mode.dtype, computes_scales=False))
+        times = timing.medians(replays, rounds)
+        return LayerTiming(
+            model.name,
+            self.name,
+            tokens,
+            times["layer"],
+            times["up"],
+            times["down"],
+            least_bytes(model, mode.activations, tokens),
+            progress.report.ceilings.least_us(weight_bytes, sum(shape.flops for shape in shapes.values())),
+            times.get("peer"),
+        )
+
+    def _replay(
+        self, tokens: int, turns: Sequence[timing.Turn], laps: int, contender: LayerContender, mode: Mode
+    ) -> timing.Replay:
+        model = self._model
+
+        def called(copy: int, ids: Any, weights: Any) -> tuple[timing.Work, cupy.ndarray]:
             x = activation_pattern().decoded(mode.dtype, tokens, model.hidden_size)
             out = poisoned(x.shape, mode.dtype)
-            layer = functools.partial(self._layer(turn.copy), x, out=out)
-            calls.append(functools.partial(layer, cupy.asarray(ids), cupy.asarray(weights)))
-        checked = checked_routing(mode, ids, weights)
-        layer(*map(cupy.asarray, checked))
-        check_layer(model, mode, *checked, out.get())
+            call = contender.new_call(self._layer(contender, copy), x, ids, weights, out)
+            call()
+            return call, out
 
-        calls *= laps_for(len(calls), weight_bytes)
-        replays["layer"] = timing.Replay(timing.capture_with_cupy(calls), len(calls), calls)
-        times = timing.medians(replays, rounds)
-        moved = least_bytes(model, mode.activations, tokens)
-        return LayerTiming(model.name, self.name, tokens, times["layer"], times["up"], times["down"], moved)
-
-    def _layer(self, copy: int) -> MoE:
-        if copy not in self._copies:
-            gate, up, down = (each.on_gpu(self._model.experts) for each in projections(self._model))
-            self._copies[copy] = MoE(gate, up, down, kernel=self._kernel, **self._mode.keywords)
-        return self._copies[copy]
+        expected = _expected(model, mode, tokens, tuple(turns[-1].experts.tolist()))
+        _, out = called(turns[-1].copy, *expected.routing)
+        expected.check(out.get(), is_ours=contender is self._ours)
+        calls = [called(copy, *_routing(model, tokens, experts.tolist()))[0] for copy, experts in turns]
+        calls *= laps
+        return timing.Replay(contender.capture(calls), len(calls), calls)

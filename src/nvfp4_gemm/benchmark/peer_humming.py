@@ -4,9 +4,9 @@ import contextlib
 import functools
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import cupy
 import humming
@@ -21,32 +21,51 @@ from nvfp4_gemm.benchmark.contenders import Contender, DensePeer, Entry, Stacked
 from nvfp4_gemm.benchmark.peer_torch import as_tensor, capture_with_torch, on_current_stream, queued
 from nvfp4_gemm.benchmark.problems import Shape, activation_pattern, poisoned, weight_pattern
 from nvfp4_gemm.benchmark.timing import Work, rotated_sets
+from nvfp4_gemm.formats import BLOCK_VALUES
 from nvfp4_gemm.runtime.device import DeviceFacts
 
 VERSION = str(humming.__version__)
 
 _WEIGHTS = {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
-_GEMM_TYPE = "grouped_contiguous"
-_COMPUTE = json.dumps({"gemm_type": _GEMM_TYPE})
-_DENSE_COMPUTE = json.dumps({"gemm_type": "dense"})
 
 _TUNED_ARCHITECTURE = "sm_90a"
 
 
-def warm_up(shapes: Sequence[Shape], facts: DeviceFacts) -> None:
+class Kernel(NamedTuple):
+    """The three configurations, as JSON, that choose one of Humming's kernels."""
+
+    layer: str
+    compute: str
+    tuning: str
+
+    @property
+    def keywords(self) -> dict[str, str]:
+        return {"compute_config": self.compute, "tuning_config": self.tuning}
+
+
+def default_kernel(config: LayerConfig, gemm_type: str, tokens: int) -> Kernel:
+    """Left to itself, Humming makes the same choice, but first compiles those for all other token counts."""
+    tuning = get_heuristics_config(config, tokens, gemm_type=gemm_type)
+    return Kernel(config.to_str(), json.dumps({"gemm_type": gemm_type}), json.dumps(tuning))
+
+
+def compile_all(choices: Iterable[Callable[[], Kernel]]) -> None:
     """Compile side by side. A kernel that fails here fails again, and is reported, when it is set up."""
     gpu = torch.cuda.current_device()
     submitted = set()
     with ThreadPoolExecutor() as pool:
-        for shape in shapes:
-            for choice in _choices(shape, facts):
-                with contextlib.suppress(Exception):
-                    config = _config(shape.groups, shape.rows, shape.k)
-                    kernel = config.to_str(), _COMPUTE, _tuning(config, shape, choice)
-                    if kernel not in submitted:
-                        submitted.add(kernel)
-                        pool.submit(functools.partial(HummingKernel.prepare_kernels, *kernel, gpu))
+        for choose in choices:
+            with contextlib.suppress(Exception):
+                if (kernel := choose()) not in submitted:
+                    submitted.add(kernel)
+                    pool.submit(functools.partial(HummingKernel.prepare_kernels, *kernel, gpu))
         _new_layer(Shape("", (1, 1), 256, 256))  # laying out weights takes a kernel too
+
+
+def warm_up(shapes: Sequence[Shape], facts: DeviceFacts) -> None:
+    compile_all(
+        functools.partial(_kernel, shape, each) for shape in shapes for each in _choices(shape, facts)
+    )
 
 
 def stacked_gemm() -> StackedGemm:
@@ -72,32 +91,29 @@ def entries(shape: Shape, sets: int, facts: DeviceFacts) -> list[Entry]:
 
 
 def dense_peer(shapes: Sequence[Shape], half_types: Sequence[str]) -> DensePeer:
-    def kernel(shape: Shape, dtype: str) -> tuple[str, str, str]:
-        config = _config(None, shape.rows, shape.k, dtype)
-        return config.to_str(), _DENSE_COMPUTE, json.dumps(get_heuristics_config(config, sum(shape.tokens)))
+    def kernel(shape: Shape, dtype: str) -> Kernel:
+        return default_kernel(layer_config(None, shape.rows, shape.k, dtype), "dense", sum(shape.tokens))
 
     def set_up(shape: Shape, facts: DeviceFacts, dtype: str) -> Contender:
-        (tokens,), (_, compute, tuning) = shape.tokens, kernel(shape, dtype)
+        (tokens,), keywords = shape.tokens, kernel(shape, dtype).keywords
         outs = [
             poisoned((tokens, shape.rows), dtype) for _ in range(rotated_sets(shape.input_bytes(), facts))
         ]
         with on_current_stream():
             calls = [
                 functools.partial(
-                    _filled_layer(None, shape.rows, shape.k, dtype),
+                    filled_layer([weight_pattern().packed(shape.rows, shape.k)], dtype),
                     as_tensor(activation_pattern().decoded(dtype, tokens, shape.k)),
                     outputs=as_tensor(out),
-                    compute_config=compute,
-                    tuning_config=tuning,
+                    **keywords,
                 )
                 for out in outs
             ]
         details = outs[-1].get, shape.moved_bytes(dtype), capture_with_torch
         return Contender(list(map(queued, calls)), *details, sums_in_bfloat16=dtype == "bfloat16")
 
-    with ThreadPoolExecutor() as pool, contextlib.suppress(Exception):  # `set_up` fails again, and reports it
-        for each in set(itertools.starmap(kernel, itertools.product(shapes, half_types))):
-            pool.submit(functools.partial(HummingKernel.prepare_kernels, *each, torch.cuda.current_device()))
+    with contextlib.suppress(Exception):  # `set_up` fails again, and reports it
+        compile_all(functools.partial(kernel, *each) for each in itertools.product(shapes, half_types))
     return lambda shape, facts: [
         Entry(f"Humming ({dtype})", False, functools.partial(set_up, shape, facts, dtype))
         for dtype in half_types
@@ -109,16 +125,15 @@ def _name(choice: str) -> str:
 
 
 def _new_call(shape: Shape, layer: HummingLayer, choice: str = "default") -> tuple[Work, cupy.ndarray]:
-    tokens = sum(shape.tokens)
+    tokens = shape.buffer_rows
     out = poisoned((tokens, shape.rows), "float16")
     with on_current_stream():
         call = functools.partial(
             layer,
             as_tensor(activation_pattern().decoded("float16", tokens, shape.k)),
             outputs=as_tensor(out),
-            expert_layout=torch.tensor(shape.offsets, dtype=torch.int32, device="cuda"),
-            compute_config=_COMPUTE,
-            tuning_config=_tuning(layer.humming_config, shape, choice),
+            expert_layout=torch.tensor(shape.layout, dtype=torch.int32, device="cuda"),
+            **_kernel(shape, choice).keywords,
         )
     return queued(call), out
 
@@ -128,15 +143,15 @@ def _choices(shape: Shape, facts: DeviceFacts) -> tuple[str, ...]:
     return ("tuned", "default") if is_tuned else ("default",)
 
 
-def _tuning(config: LayerConfig, shape: Shape, choice: str) -> str:
-    if choice == "tuned":
-        return json.dumps(TUNED[shape.name])
-    # Left to itself, Humming makes the same choice, but first compiles those for all other token counts.
-    return json.dumps(get_heuristics_config(config, sum(shape.tokens), gemm_type=_GEMM_TYPE))
+def _kernel(shape: Shape, choice: str) -> Kernel:
+    """Like ours, it is chosen from the buffer's rows, as only the device knows how many are live."""
+    gemm_type = "grouped_masked" if shape.capacity else "grouped_contiguous"
+    kernel = default_kernel(layer_config(shape.groups, shape.rows, shape.k), gemm_type, shape.buffer_rows)
+    return kernel._replace(tuning=json.dumps(TUNED[shape.name])) if choice == "tuned" else kernel
 
 
 @functools.cache
-def _config(experts: int | None, rows: int, k: int, dtype: str = "float16") -> LayerConfig:
+def layer_config(experts: int | None, rows: int, k: int, dtype: str = "float16") -> LayerConfig:
     """Return what a layer's `humming_config` will be, without making its weights."""
     layer = _empty_layer(experts, rows, k, dtype, "meta")
     return prepare_layer_config(
@@ -155,19 +170,23 @@ def _empty_layer(experts: int | None, rows: int, k: int, dtype: str, device: str
 
 
 def _new_layer(shape: Shape) -> HummingLayer:
-    return _filled_layer(shape.groups, shape.rows, shape.k, "float16")
+    return filled_layer([weight_pattern().packed(shape.groups, shape.rows, shape.k)], "float16")
 
 
-def _filled_layer(experts: int | None, rows: int, k: int, dtype: str) -> HummingLayer:
-    """With None for `experts`, it is a dense layer."""
+def filled_layer(
+    parts: Sequence[tuple[cupy.ndarray, cupy.ndarray]], dtype: str, global_scale: float = 1.0
+) -> HummingLayer:
+    """Join the rows of some data and scales. Stacks make a layer of experts, and matrices a dense one."""
     with on_current_stream():
-        layer = _empty_layer(experts, rows, k, dtype, "cuda")
-        data, scales = map(as_tensor, weight_pattern().packed(*[experts] if experts else [], rows, k))
+        data = torch.cat([as_tensor(each).view(torch.int32) for each, _ in parts], dim=-2)
+        scales = torch.cat([as_tensor(each) for _, each in parts], dim=-2)
+        experts = len(data) if data.ndim == 3 else None
+        layer = _empty_layer(experts, scales.shape[-2], BLOCK_VALUES * scales.shape[-1], dtype, "cuda")
         layer.load_from_tensors(
             {
-                "weight": data.view(torch.int32),
+                "weight": data,
                 "weight_scale": scales.view(torch.float8_e4m3fn),
-                "weight_scale_2": torch.ones_like(layer.weight_scale_2),
+                "weight_scale_2": torch.full_like(layer.weight_scale_2, global_scale),
             }
         )
         layer.transform()

@@ -51,6 +51,8 @@ class Shape(NamedTuple):
     tokens: tuple[int, ...]
     rows: int
     k: int
+    dead_rows: int = 0  # in the buffers, after the last group
+    capacity: int = 0  # if not 0, the form is masked: each group has this many rows of the buffers
 
     @property
     def groups(self) -> int:
@@ -58,7 +60,21 @@ class Shape(NamedTuple):
 
     @property
     def offsets(self) -> tuple[int, ...]:
-        return (0, *itertools.accumulate(self.tokens))
+        return (0, *itertools.accumulate(self.capacity or size for size in self.tokens))
+
+    @property
+    def buffer_rows(self) -> int:
+        return self.offsets[-1] + self.dead_rows
+
+    @property
+    def layout(self) -> tuple[int, ...]:
+        """What tells a stacked GEMM where its groups are."""
+        return self.tokens if self.capacity else self.offsets
+
+    @property
+    def hit(self) -> "Shape":
+        """Only the groups that have tokens."""
+        return Shape(self.name, tuple(size for size in self.tokens if size), self.rows, self.k)
 
     @property
     def flops(self) -> int:
@@ -218,18 +234,33 @@ class Expected:
 
 
 def check_some_groups(shape: Shape, out: Any, activations: ValuePattern) -> None:
-    """Check a few rows of the first, last, largest and smallest group of a CuPy `[T, N]`."""
+    """Check a few rows of the first, last, largest and smallest group of a `[T, N]`."""
+    for group, (first, grid) in _grids_of_some_groups(shape, activations).items():
+        result = np.stack([cupy.asnumpy(out[first + token]) for token in grid[0].tolist()])
+        _check_group(group, result, result[:, grid[1]], grid)
+
+
+@functools.lru_cache(maxsize=1)  # contenders come one after another with the same shape
+def _grids_of_some_groups(shape: Shape, activations: ValuePattern) -> dict[int, tuple[int, _Grid]]:
     hit = [group for group, size in enumerate(shape.tokens) if size]
-    offsets, size_of = shape.offsets, shape.tokens.__getitem__
-    for group in sorted({hit[0], hit[-1], max(hit, key=size_of), min(hit, key=size_of)}):
-        tokens = offsets[group] + spread(size_of(group), _TOKENS_OF_SOME_GROUPS)
-        rows = spread(shape.rows, SAMPLED_ROWS)
+    offsets, size_of, rows = shape.offsets, shape.tokens.__getitem__, spread(shape.rows, SAMPLED_ROWS)
+    grids = {}
+    for group in sorted({hit[0], hit[-1], max(hit, key=size_of), min(hit, key=size_of)}) if hit else ():
+        tokens = spread(size_of(group), _TOKENS_OF_SOME_GROUPS)
         truth = reference.gemm(
-            activations.rows(tokens, shape.k),
+            activations.rows(offsets[group] + tokens, shape.k),
             weight_pattern().rows(group * shape.rows + rows, shape.k),
         )
-        result = np.stack([out[token].get() for token in tokens.tolist()])
-        _check_group(group, result, result[:, rows], (tokens - offsets[group], rows, truth))
+        grids[group] = offsets[group], (tokens, rows, truth)
+    return grids
+
+
+def check_dead_rows(shape: Shape, out: Any) -> None:
+    """Check that the first and the last row after the last group of a `[T, N]` are still poisoned."""
+    dead = range(shape.offsets[-2] + shape.tokens[-1], shape.buffer_rows)
+    for row in {*dead[:1], *dead[-1:]}:
+        if (cupy.asnumpy(out[row]).view(np.uint16) != _POISON).any():
+            raise WrongResultError(f"Row {row} belongs to no group, but was written.")
 
 
 def _check_group(

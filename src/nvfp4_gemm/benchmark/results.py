@@ -99,6 +99,21 @@ class SweepTiming:
 
 
 @dataclass(frozen=True)
+class RoutingTiming:
+    """A routing that is hard to schedule. The peer is Humming's default."""
+
+    kind: str
+    rows: str  # of each expert, in words
+    experts: int
+    n: int
+    k: int
+    floor_us: float | None
+    ours_us: dict[str, float]  # by contender
+    peer_us: float | None
+    peer_refusal: str | None
+
+
+@dataclass(frozen=True)
 class ScalingTiming:
     """A shape, and the same with ten times the groups or the tokens."""
 
@@ -107,11 +122,14 @@ class ScalingTiming:
     shape: str
     small_us: float
     large_us: float
+    # The host's time for the small and the large shape, with and without a cached plan.
+    host_us: tuple[float, float]
+    first_call_us: tuple[float, float]
 
 
 @dataclass(frozen=True)
 class LayerTiming:
-    """A MoE layer, and its two GEMMs alone."""
+    """A MoE layer, and its two GEMMs alone. The peer is Humming's indexed form."""
 
     layer: str
     contender: str
@@ -120,6 +138,8 @@ class LayerTiming:
     up_us: float
     down_us: float
     least_bytes: int  # of the gather and the sum
+    floor_us: float | None
+    peer_us: float | None
 
 
 @dataclass(frozen=True)
@@ -165,7 +185,10 @@ class Ceilings:
 
     def floor_us(self, shape: Shape) -> float | None:
         """Return the least time that the known limits allow, with NVFP4 operands."""
-        limits = (shape.moved_bytes(), self.terabytes_per_second), (shape.flops, self.teraflops)
+        return self.least_us(shape.moved_bytes(), shape.flops)
+
+    def least_us(self, nbytes: int, flops: int) -> float | None:
+        limits = (nbytes, self.terabytes_per_second), (flops, self.teraflops)
         return max((work / rate / 1e6 for work, rate in limits if rate is not None), default=None)
 
 
@@ -188,6 +211,7 @@ class Report:
     ceilings: Ceilings = field(default_factory=Ceilings)
     timings: list[Timing] = field(default_factory=list)
     sweep: list[SweepTiming] = field(default_factory=list)
+    routings: list[RoutingTiming] = field(default_factory=list)
     scaling: list[ScalingTiming] = field(default_factory=list)
     moe: list[LayerTiming] = field(default_factory=list)
     router_us: dict[str, float] = field(default_factory=dict)  # for one token, by the kind of router

@@ -32,6 +32,7 @@ def render(report: Report) -> str:
         _comparison,
         _ratios,
         _sweep,
+        _routings,
         _scaling,
         _moe,
         _linear,
@@ -99,17 +100,30 @@ def _ratios(report: Report) -> list[str]:
 def _moe(report: Report) -> list[str]:
     if not report.moe:
         return []
-    ceilings = report.ceilings
-    rows = [["MoE layer, us, cold L2", "", "tokens", "up GEMM", "down GEMM", "floor of the rest", "layer"]]
+    titles = ["tokens", "up GEMM", "down GEMM", floor_name(report.ceilings), "layer", "Humming", "ratio"]
+    rows = [["MoE layer, us, cold L2", "", *titles]]
+    ratios: dict[tuple[str, str], dict[int, float]] = {}
     for each in report.moe:
-        times = each.up_us, each.down_us, ceilings.other_passes_us(each), each.layer_us
-        rows.append([f"  {each.layer}", each.contender, str(each.tokens), *(f"{time:.1f}" for time in times)])
+        times = map(_cell, (each.up_us, each.down_us, each.floor_us, each.layer_us, each.peer_us))
+        ratio = each.peer_us and each.peer_us / each.layer_us
+        rows.append([f"  {each.layer}", each.contender, str(each.tokens), *times, _cell(ratio, 2)])
+        if ratio:
+            ratios.setdefault((each.layer, each.contender), {})[each.tokens] = ratio
     return [
         *aligned(rows, left_columns=2),
-        "Each GEMM is timed alone. The floor of the rest is the least bytes of the gather and the sum, at a "
-        f"copy's {ceilings.copy_terabytes_per_second:.2f} TB/s.",
+        "Each GEMM is timed alone. Humming has its indexed form and 16-bit activations, and its sort is not "
+        "timed.",
+        *(
+            f"{layer}, {contender}: Humming takes {statistics.geometric_mean(by_tokens.values()):.2f} times "
+            f"our time, as a geometric mean over {', '.join(map(str, by_tokens))} tokens."
+            for (layer, contender), by_tokens in ratios.items()
+        ),
         *(f"route, {name}: {time:.1f} us for one token" for name, time in report.router_us.items()),
     ]
+
+
+def _cell(figure: float | None, decimals: int = 1) -> str:
+    return "-" if figure is None else f"{figure:.{decimals}f}"
 
 
 def _linear(report: Report) -> list[str]:
@@ -212,20 +226,39 @@ def _sweep(report: Report) -> list[str]:
     return lines if refused else lines[:-1]
 
 
-def _scaling(report: Report) -> list[str]:
-    rows = [
-        [
-            f"  {each.contender}",
-            f"{each.what} of {each.shape}",
-            f"{each.small_us:.1f}",
-            f"{each.large_us:.1f}",
-            f"{each.large_us / each.small_us:.2f}",
-            "ok" if each.large_us <= _STEEPEST_GROWTH * each.small_us else "OVER",
-        ]
-        for each in report.scaling
+def _routings(report: Report) -> list[str]:
+    if not report.routings:
+        return []
+    names = list(dict.fromkeys(name for each in report.routings for name in each.ours_us))
+    titles = [floor_name(report.ceilings), *(name.removeprefix("nvfp4-gemm ") for name in names), "Humming"]
+    rows, refusals = [["Routings, us, cold L2: E, N, K", "rows of each expert", *titles, "ratio"]], []
+    for kind, of_kind in itertools.groupby(report.routings, lambda each: each.kind):
+        rows.append([kind])
+        for each in of_kind:
+            sizes = f"{each.experts}, {each.n}, {each.k}"
+            times = map(_cell, (each.floor_us, *map(each.ours_us.get, names), each.peer_us))
+            ratio = max(each.ours_us.values()) / each.peer_us if each.ours_us and each.peer_us else None
+            rows.append([f"  {sizes}", each.rows, *times, _cell(ratio, 2)])
+            if each.peer_refusal:
+                refusals.append(f"Humming refused {sizes} with {each.rows}: {each.peer_refusal}")
+    return [
+        *aligned(rows, left_columns=2),
+        "The ratio is our longest time over Humming's default with float16 (below 1, ours is faster).",
+        *refusals,
     ]
-    titles = ["Scaling", "ten times the", "us", "then", "ratio", f"at most {_STEEPEST_GROWTH:g}"]
-    return aligned([titles, *rows], left_columns=2) if rows else []
+
+
+def _scaling(report: Report) -> list[str]:
+    clocks = [title for clock in ("GPU", "host", "first call") for title in (clock, "then", "ratio")]
+    rows = [["Scaling, us", *clocks, f"at most {_STEEPEST_GROWTH:g}"]]
+    for (what, shape), of_shape in itertools.groupby(report.scaling, lambda each: (each.what, each.shape)):
+        rows.append([f"Ten times the {what} of {shape}"])
+        for each in of_shape:
+            pairs = (each.small_us, each.large_us), each.host_us, each.first_call_us
+            cells = [cell for old, new in pairs for cell in (_cell(old), _cell(new), _cell(new / old, 2))]
+            is_linear = all(new <= _STEEPEST_GROWTH * old for old, new in pairs)
+            rows.append([f"  {each.contender}", *cells, "ok" if is_linear else "OVER"])
+    return aligned(rows) if report.scaling else []
 
 
 def _against_peer(name: str, ratios: dict[SweepTiming, float]) -> list[str]:

@@ -117,6 +117,8 @@ def turns(experts: int, experts_hit: int, input_bytes: int, facts: DeviceFacts) 
     They go through the experts in a shuffled order, and then on to another copy of the layer.
     """
     order = np.random.default_rng(0).permutation(experts)
+    if not experts_hit:
+        return [Turn(0, order[:0])]
     places = (
         divmod(call, experts // experts_hit) for call in range(math.ceil(rotated_bytes(facts) / input_bytes))
     )

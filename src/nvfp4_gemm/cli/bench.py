@@ -15,7 +15,18 @@ from pathlib import Path
 
 import cupy
 
-from nvfp4_gemm.benchmark import comparison, host_time, leaderboard, linear, moe, quantizer, sweep
+from nvfp4_gemm.benchmark import (
+    comparison,
+    host_time,
+    leaderboard,
+    linear,
+    moe,
+    quantizer,
+    routings,
+    scaling,
+    stacked,
+    sweep,
+)
 from nvfp4_gemm.benchmark.contenders import FORMS, Request, Setting
 from nvfp4_gemm.benchmark.problems import HEADLINE, SHAPES, VALUE_BYTES, release_memory
 from nvfp4_gemm.benchmark.results import Progress, Report, hardware, versions
@@ -30,6 +41,8 @@ from nvfp4_gemm.runtime.driver import why_no_gpu
 # In the order in which they run. Each module has `run(request, device, progress)`.
 _SECTIONS = {
     "compare": comparison,
+    "routings": routings,
+    "scaling": scaling,
     "sweep": sweep,
     "moe": moe,
     "linear": linear,
@@ -37,11 +50,13 @@ _SECTIONS = {
     "host": host_time,
     "quantizer": quantizer,
 }
+# --sweep runs these too.
+_PARTS_OF_THE_SWEEP = ("routings", "scaling")
 # The others record CUDA graphs, which the default stream cannot.
 _ON_THE_DEFAULT_STREAM = ("leaderboard", "host")
 # The activation types of the sections that do not default to nvfp4.
 _DEFAULT_TYPES = {
-    "sweep": ["float16"],
+    **{section: list(VALUE_BYTES) for section in ("sweep", *_PARTS_OF_THE_SWEEP)},
     "moe": ["float16", "nvfp4"],
     "linear": ["bfloat16"],
     "quantizer": ["bfloat16"],
@@ -63,9 +78,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     sections.add_argument(
         "--sweep",
         action="store_true",
-        help="expert_gemm on real models' shapes beside Humming, and its scaling",
+        help="expert_gemm on real models' shapes beside Humming, with --routings and --scaling",
     )
-    sections.add_argument("--moe", action="store_true", help="whole MoE layers, beside their two GEMMs")
+    sections.add_argument(
+        "--routings", action="store_true", help="routings that are hard to schedule, beside Humming"
+    )
+    sections.add_argument(
+        "--scaling", action="store_true", help="GPU and host time of ten times the groups or the tokens"
+    )
+    sections.add_argument("--moe", action="store_true", help="whole MoE layers, beside the floor and Humming")
     sections.add_argument(
         "--leaderboard", action="store_true", help="custom_kernel, with the GPU MODE task's timing method"
     )
@@ -80,7 +101,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         (
             "--activations",
             list(VALUE_BYTES),
-            "nvfp4; for --sweep, float16; for --moe, both; for --linear and --quantizer, bfloat16",
+            "nvfp4; for --sweep and its parts, all; for --moe, float16 and nvfp4; for --linear and "
+            "--quantizer, bfloat16",
         ),
         ("--form", list(FORMS), "grouped"),
     ):
@@ -117,15 +139,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--rounds",
         type=_positive,
         metavar="N",
-        help=f"bursts for each contender (default: {comparison.ROUNDS}; for --sweep, {sweep.ROUNDS}; "
-        f"for --moe, {moe.ROUNDS}; for --linear, {linear.ROUNDS}; for --quantizer, {quantizer.ROUNDS})",
+        help=f"bursts for each contender (default: {comparison.ROUNDS}; for --sweep and its parts, "
+        f"{stacked.ROUNDS}; for --moe, {moe.ROUNDS}; for --linear, {linear.ROUNDS}; "
+        f"for --quantizer, {quantizer.ROUNDS})",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample, and the method")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw a .png, .svg or .pdf")
 
 
 def run(args: argparse.Namespace) -> int:
-    sections = [name for name in _SECTIONS if getattr(args, name)] or ["compare"]
+    implied = _PARTS_OF_THE_SWEEP if args.sweep else ()
+    sections = [name for name in _SECTIONS if getattr(args, name) or name in implied] or ["compare"]
     shapes = [SHAPES[name] for name in dict.fromkeys(args.shapes or SHAPES)]
     _refuse_unused_options(args, sections)
     _check_outputs(args.json, args.chart)
