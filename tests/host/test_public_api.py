@@ -19,6 +19,7 @@ import nvfp4_gemm as nv
 from nvfp4_gemm import cli
 
 PROMISED = Path(__file__).with_name("public_api.txt")
+ADAPTERS = ["torch", "transformers"]
 DOCS = Path(__file__).parents[2] / "docs"
 
 
@@ -67,16 +68,22 @@ def keeps(current, promised):
     """Whether a line says all that an older one did. Only keywords with defaults, or flags, may follow."""
     if promised.startswith("nvfp4-gemm"):
         return set(promised.split()) <= set(current.split())
+    current, promised = (line.replace(", **keywords)", ")") for line in (current, promised))
     added = current.removeprefix(promised.removesuffix(")"))
     return current == promised or bool(re.fullmatch(r"(, \*)?(, \w+=[^=,]+)+\)", added))
 
 
-def test_names_signatures_and_flags():
-    found = [*(described(*pair) for pair in public_things()), *described_commands(cli._parser())]
-    listed = [line for line in PROMISED.read_text().splitlines() if not line.startswith("torch.")]
+def assert_kept(found, listed):
     assert found == [line for line in listed if line in found]
     for line in listed:
         assert any(keeps(current, line) for current in found), line
+
+
+def test_names_signatures_and_flags():
+    found = [*(described(*pair) for pair in public_things()), *described_commands(cli._parser())]
+    assert_kept(
+        found, [line for line in PROMISED.read_text().splitlines() if line.split(".")[0] not in ADAPTERS]
+    )
 
 
 @pytest.mark.parametrize(
@@ -88,10 +95,11 @@ def test_only_an_addition_keeps_a_promise(current, is_kept):
 
 
 @pytest.mark.slow
-def test_the_names_of_the_torch_adapter():
-    adapter = importlib.import_module("nvfp4_gemm.torch")
-    found = [described(*pair) for pair in public_things(adapter, "torch.")]
-    assert found == [line for line in PROMISED.read_text().splitlines() if line.startswith("torch.")]
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_the_names_of_an_adapter(name):
+    adapter = importlib.import_module(f"nvfp4_gemm.{name}")
+    found = [described(*pair) for pair in public_things(adapter, f"{name}.")]
+    assert_kept(found, [line for line in PROMISED.read_text().splitlines() if line.startswith(f"{name}.")])
 
 
 def test_the_attributes_of_results():
