@@ -1,6 +1,7 @@
 """`report` keeps each part's output whatever happens to the others, and nothing that names a machine."""
 
 import getpass
+import signal
 import socket
 import sys
 
@@ -67,7 +68,10 @@ def test_one_part_loses_no_other(run_on_a_b200, out, monkeypatch, ending, verdic
     ]
 
 
-def test_an_interrupt_keeps_what_has_run(run_on_a_b200, out):
+def test_an_interrupt_keeps_what_has_run(run_on_a_b200, out, request):
+    # A shell starts a background job with SIGINT ignored, and Python leaves it so.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     assert run_on_a_b200("os.kill(os.getppid(), 2); time.sleep(600)") == 130
     text = out.read_text()
     assert (
