@@ -7,6 +7,7 @@ import os
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "2" if (os.cpu_count() or 1) > 8 else "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+import gc
 import re
 
 import pytest
@@ -48,6 +49,13 @@ def pytest_collection_modifyitems(items):
         fixtures = set(item.fixturenames) - set(parameters)
         if "gpu" in fixtures or "gpu" in (each for each in parameters.values() if isinstance(each, str)):
             item.add_marker(pytest.mark.gpu)
+
+
+def pytest_collection_finish(session):
+    """The simulator makes many small objects. By default, looking for cycles takes a seventh of the time."""
+    if "not slow" in session.config.option.markexpr:
+        gc.freeze()
+        gc.set_threshold(30_000)
 
 
 def pytest_runtest_setup(item):

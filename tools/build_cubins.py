@@ -13,8 +13,9 @@ from nvfp4_gemm.compiler import CompileError, PrebuiltError, Resources, compile_
 from nvfp4_gemm.compiler.architectures import ARCHITECTURES
 from nvfp4_gemm.compiler.building import build_architecture, compiler_name
 from nvfp4_gemm.compiler.manifest import write_manifest
+from nvfp4_gemm.compiler.nvrtc import compile_to_ptx
 from nvfp4_gemm.compiler.prebuilt import existing_records
-from nvfp4_gemm.compiler.unit import KERNELS_FOLDER
+from nvfp4_gemm.compiler.unit import KERNELS_FOLDER, read_unit
 from nvfp4_gemm.compiler.variant import Variant
 from nvfp4_gemm.kernels.builds import VARIANTS
 
@@ -74,7 +75,7 @@ def stale_ptx(root: Path, variants: Sequence[Variant], kernels: Path = KERNELS_F
         if not path.exists():
             problems.append(f"ptx/{path.name} is missing")
             continue
-        current = compile_variant(variant, variant.architectures[0], kernels=kernels).ptx
+        current = compile_to_ptx(read_unit(variant, variant.architectures[0], kernels))
         if path.read_text(encoding="utf-8-sig", errors="replace") != current:
             problems.append(f"ptx/{path.name} is not what {compiler_name()} makes of the sources")
     return problems

@@ -41,4 +41,4 @@ class EditedSimulator(Simulator):
     def load(self, variant):
         if self._edit is None or variant.entry != "blackwell_gemm":
             return super().load(variant)
-        return self.load_ptx(self._edit(compiler.load_binary(variant, "sm_100a").ptx), variant.entry)
+        return self.load_ptx(self._edit(compiler.load_ptx(variant, "sm_100a")), variant.entry)

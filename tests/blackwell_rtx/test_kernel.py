@@ -11,7 +11,7 @@ from operands import assert_equal, product, random_tensor
 
 import nvfp4_gemm as nv
 from nvfp4_gemm.checking import Case, Way, run_case
-from nvfp4_gemm.compiler import load_binary
+from nvfp4_gemm.compiler import load_ptx
 from nvfp4_gemm.execution import first_use
 from nvfp4_gemm.kernels.dispatch import default_kernels
 from nvfp4_gemm.planning.problem import Form
@@ -73,7 +73,7 @@ class MisreadGpu(nv.Simulator):
         self.untested = "Example GPU with driver 1"
 
     def load(self, variant):
-        ptx = load_binary(variant, "sm_120").ptx
+        ptx = load_ptx(variant, "sm_120")
         return self.load_ptx(re.sub(r"(%r\d+), \{0, 0\}, (%r\d+),", r"\2, {0, 0}, \1,", ptx), variant.entry)
 
 

@@ -12,7 +12,7 @@ from nvfp4_gemm import Simulator
 from nvfp4_gemm.checking import Case, LayerCase, MismatchError, Way, run_case
 from nvfp4_gemm.checking.layer_case import LayerWay
 from nvfp4_gemm.checking.layer_runner import run_layer_case
-from nvfp4_gemm.compiler.nvrtc import compile_with_nvrtc
+from nvfp4_gemm.compiler.nvrtc import compile_to_ptx
 from nvfp4_gemm.compiler.unit import read_unit
 from nvfp4_gemm.kernels.blackwell_rtx.variants import BLACKWELL_RTX
 from nvfp4_gemm.planning.problem import Form
@@ -132,11 +132,11 @@ def test_the_sound_kernel_passes(workload):
 def test_a_mutation_is_caught(name):
     file, old, new, checks, workload = MUTATIONS[name]
     variant = BLACKWELL_RTX[workload in ("prepared", "layer")]
-    unit = read_unit(replace(variant, ptxas_level=1), "sm_120")  # only the PTX is used
+    unit = read_unit(variant, "sm_120")
     if file == variant.source:
         unit = replace(unit, source=mutated(unit.source, old, new))
     else:
         unit = replace(unit, headers=unit.headers | {file: mutated(unit.headers[file], old, new)})
-    ptx = compile_with_nvrtc(unit).ptx
+    ptx = compile_to_ptx(unit)
     outcomes = (outcome(workload, EditedSimulator(variant, ptx, seed)) for seed in SEEDS)
     assert next(filter(None, outcomes), None) in checks.split()

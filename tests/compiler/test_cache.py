@@ -7,13 +7,27 @@ from pathlib import Path
 
 import pytest
 
-from nvfp4_gemm.compiler import CompileError, cache_folder, load_binary, loading, unit
+from nvfp4_gemm.compiler import CompileError, cache_folder, load_binary, load_ptx, loading, unit
 from nvfp4_gemm.compiler import cache as kernel_cache
 
 
 def test_a_second_load_returns_the_stored_binary(sound, kernels, compiled):
     assert load_binary(sound, "sm_90a", kernels=kernels) == load_binary(sound, "sm_90a", kernels=kernels)
     assert len(compiled) == 1
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90a", "sm_100f"])
+def test_ptx_alone_is_stored_and_is_that_of_the_binary(sound, kernels, compiled, monkeypatch, architecture):
+    ptx = load_ptx(sound, architecture, kernels=kernels)
+    monkeypatch.delattr(loading, "compile_to_ptx")
+    assert load_ptx(sound, architecture, kernels=kernels) == ptx and not compiled
+    binary = load_binary(sound, architecture, kernels=kernels)
+    assert binary.ptx == ptx and binary.cubin.startswith(b"\x7fELF")
+
+
+def test_a_stored_binary_supplies_the_ptx(sound, kernels, monkeypatch):
+    monkeypatch.delattr(loading, "compile_to_ptx")
+    assert load_binary(sound, "sm_90a", kernels=kernels).ptx == load_ptx(sound, "sm_90a", kernels=kernels)
 
 
 @pytest.mark.parametrize("changed", ["source", "header", "define", "option", "architecture", "compiler"])
@@ -151,7 +165,7 @@ def test_the_folder_follows_the_environment(cache, tmp_path, monkeypatch):
 WORKER = """
 import sys
 from pathlib import Path
-from nvfp4_gemm.compiler import load_binary, loading
+from nvfp4_gemm.compiler import load_binary, load_ptx, loading
 from nvfp4_gemm.compiler.variant import Variant
 
 if {forbid_compiling}:

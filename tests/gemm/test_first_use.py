@@ -8,7 +8,7 @@ from operands import assert_equal, filled, nans, product
 
 import nvfp4_gemm as nv
 from nvfp4_gemm import checking
-from nvfp4_gemm.compiler import load_binary
+from nvfp4_gemm.compiler import load_ptx
 from nvfp4_gemm.execution import first_use
 
 GPU = "Example GPU with driver 1"
@@ -26,7 +26,7 @@ class FaultyGpu(UntestedGpu):
     """Its kernels leave the bias out."""
 
     def load(self, variant):
-        ptx = load_binary(variant, self.facts.architecture).ptx
+        ptx = load_ptx(variant, self.facts.architecture)
         return self.load_ptx(re.sub(r"fma(\.rn\.f32[^;]*),[^,;]*;", r"mul\1;", ptx), variant.entry)
 
 
@@ -235,7 +235,7 @@ class GpuWithAWrongExponential(UntestedGpu):
     """Only the activation has one, so every plain GEMM is right."""
 
     def load(self, variant):
-        ptx = load_binary(variant, self.facts.architecture).ptx
+        ptx = load_ptx(variant, self.facts.architecture)
         return self.load_ptx(re.sub(r"ex2\.approx(\.ftz)?\.f32", "abs.f32", ptx), variant.entry)
 
 

@@ -14,7 +14,7 @@ from operands import edge_case
 import nvfp4_gemm as nv
 from nvfp4_gemm import formats
 from nvfp4_gemm.checking import small_simulator
-from nvfp4_gemm.compiler.nvrtc import compile_with_nvrtc
+from nvfp4_gemm.compiler.nvrtc import compile_to_ptx
 from nvfp4_gemm.compiler.unit import read_unit
 from nvfp4_gemm.execution.operands import new_array
 from nvfp4_gemm.kernels.hopper import plan as hopper
@@ -41,7 +41,7 @@ def logger_ptx(gemm, best_schedule):
         gemm, entry="schedule", defines=(*gemm.defines, ("BEST_SCHEDULE", best_schedule))
     )
     source = (Path(__file__).parent / "kernels" / "schedule.cu").read_text()
-    return compile_with_nvrtc(dataclasses.replace(read_unit(variant, "sm_90a"), source=source)).ptx
+    return compile_to_ptx(dataclasses.replace(read_unit(variant, "sm_90a"), source=source))
 
 
 class ScheduleLogger(nv.Simulator):

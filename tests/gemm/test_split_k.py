@@ -12,7 +12,7 @@ from nvfp4_gemm.checking.calls import PlacedCall
 from nvfp4_gemm.checking.linear import LINEAR_WAY
 from nvfp4_gemm.checking.placement import poisoned_output
 from nvfp4_gemm.checking.verdict import verify
-from nvfp4_gemm.compiler import load_binary
+from nvfp4_gemm.compiler import load_ptx
 from nvfp4_gemm.execution import first_use
 from nvfp4_gemm.kernels.linear import SPLIT_K_BUILD
 from nvfp4_gemm.kernels.split_k.tiling import choose_tiling
@@ -72,7 +72,7 @@ class GpuThatDropsASplit(nv.Simulator):
     untested = "Example GPU"
 
     def load(self, variant):
-        ptx = load_binary(variant, "sm_90a").ptx
+        ptx = load_ptx(variant, "sm_90a")
         if variant.entry == SPLIT_K_ENTRY:
             ptx = re.sub(r"\badd\.f32\b", "max.f32", ptx)
         return self.load_ptx(ptx, variant.entry)

@@ -8,7 +8,7 @@ from stress.processes import open_device
 from nvfp4_gemm.checking import MismatchError, Way, run_case
 from nvfp4_gemm.checking.table import PROOF
 from nvfp4_gemm.compiler import cache_folder, load_binary, nvrtc_version
-from nvfp4_gemm.compiler.cache import read_cached
+from nvfp4_gemm.compiler.cache import read_cached_ptx
 from nvfp4_gemm.compiler.unit import read_unit
 from nvfp4_gemm.compiler.variant import Variant
 from nvfp4_gemm.kernels.builds import VARIANTS
@@ -38,6 +38,6 @@ def check_on_an_empty_cache(simulate: str | None) -> None:
     run_case(PROOF, Way(Form.LISTED, is_prepared=False), runnable_kernels(device.facts)[0], device)
     entries = [path.name for path in cache_folder().glob("*.kernel")]
     units = [read_unit(variant, architecture) for variant in builds_for(architecture)]
-    sound = [unit for unit in units if read_cached(unit, nvrtc_version())]
+    sound = [unit for unit in units if read_cached_ptx(unit, nvrtc_version())]
     if not 0 < len(entries) == len(sound):
         raise MismatchError(f"the cache holds {entries}, of which {len(sound)} can be read")

@@ -2,7 +2,7 @@
 
 from nvfp4_gemm.compiler.binary import Binary, CompileError, Resources
 from nvfp4_gemm.compiler.cache import cache_folder
-from nvfp4_gemm.compiler.loading import compile_variant, load_binary, prebuilt_folder, use_prebuilt
+from nvfp4_gemm.compiler.loading import compile_variant, load_binary, load_ptx, prebuilt_folder, use_prebuilt
 from nvfp4_gemm.compiler.manifest import PrebuiltError
 from nvfp4_gemm.compiler.nvrtc import nvrtc_version
 
@@ -14,6 +14,7 @@ __all__ = [
     "cache_folder",
     "compile_variant",
     "load_binary",
+    "load_ptx",
     "nvrtc_version",
     "prebuilt_folder",
     "use_prebuilt",

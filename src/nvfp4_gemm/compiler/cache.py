@@ -1,10 +1,15 @@
-"""The on-disk cache. An entry is one file: a checksum line, a line of lengths, then cubin, PTX and log."""
+"""The on-disk cache.
+
+An entry is one file: a checksum line, a line of lengths, then either cubin, PTX and log, or PTX alone.
+"""
 
 import hashlib
 import os
 import re
 import warnings
+from collections.abc import Collection
 from contextlib import suppress
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 from nvfp4_gemm.compiler.binary import Binary, parse_resources
@@ -15,6 +20,7 @@ CACHE_VARIABLE = "NVFP4_GEMM_CACHE_DIR"
 
 # Part of the key, so that releases with different entry layouts can share a folder.
 _LAYOUT_VERSION = 1
+_PTX_ALONE = ", PTX alone"  # also part of the key, so that such an entry is never taken for a binary
 
 _MOST_BYTES = 256 * 2**20
 # An entry, or the part of one that a killed writer left. Nothing else in the folder is ours to remove.
@@ -32,7 +38,29 @@ def cache_folder() -> Path:
 
 def read_cached(unit: Unit, compiler_version: str) -> Binary | None:
     """Return the stored binary, or None when it is absent, unreadable or damaged."""
-    name = _entry_name(unit, compiler_version)
+    if (parts := _read(_entry_name(unit, compiler_version))) is None:
+        return None
+    cubin, ptx, log = parts
+    return Binary(ptx.decode(), cubin, parse_resources(log.decode(), unit.variant.entry), log.decode())
+
+
+def read_cached_ptx(unit: Unit, compiler_version: str) -> str | None:
+    """Return the PTX of the stored binary, or else that which was stored alone."""
+    if binary := read_cached(unit, compiler_version):
+        return binary.ptx
+    parts = _read(_entry_name(unit, compiler_version + _PTX_ALONE))
+    return parts[0].decode() if parts else None
+
+
+def write_cached(unit: Unit, compiler_version: str, binary: Binary) -> None:
+    _write(_entry_name(unit, compiler_version), binary_parts(binary).values())
+
+
+def write_cached_ptx(unit: Unit, compiler_version: str, ptx: str) -> None:
+    _write(_entry_name(unit, compiler_version + _PTX_ALONE), [ptx.encode()])
+
+
+def _read(name: str) -> list[bytes] | None:
     try:
         stored_checksum, _, body = (cache_folder() / name).read_bytes().partition(b"\n")
     except (OSError, RuntimeError):  # RuntimeError: the user has no home folder
@@ -41,16 +69,11 @@ def read_cached(unit: Unit, compiler_version: str) -> Binary | None:
         return None
     _mark_used(cache_folder() / name)
     lengths, _, parts = body.partition(b"\n")
-    cubin_bytes, ptx_bytes, _ = map(int, lengths.split())
-    ptx_end = cubin_bytes + ptx_bytes
-    ptx, log = parts[cubin_bytes:ptx_end].decode(), parts[ptx_end:].decode()
-    return Binary(ptx, parts[:cubin_bytes], parse_resources(log, unit.variant.entry), log)
+    return [parts[start:end] for start, end in pairwise(accumulate(map(int, lengths.split()), initial=0))]
 
 
-def write_cached(unit: Unit, compiler_version: str, binary: Binary) -> None:
-    """Store a binary. A folder that cannot take it costs a warning, never the call."""
-    name = _entry_name(unit, compiler_version)
-    parts = binary_parts(binary).values()
+def _write(name: str, parts: Collection[bytes]) -> None:
+    """A folder that cannot take the entry costs a warning, never the call."""
     body = b" ".join(b"%d" % len(part) for part in parts) + b"\n" + b"".join(parts)
     try:
         write_atomically(cache_folder() / name, checksum(name, body) + b"\n" + body)

@@ -9,9 +9,9 @@ from pathlib import Path
 from nvfp4_gemm.compiler.architectures import TESTED_COMPILERS
 from nvfp4_gemm.compiler.binary import Binary
 from nvfp4_gemm.compiler.building import compiler_name
-from nvfp4_gemm.compiler.cache import read_cached, write_cached
+from nvfp4_gemm.compiler.cache import read_cached, read_cached_ptx, write_cached, write_cached_ptx
 from nvfp4_gemm.compiler.manifest import build_command, read_manifest
-from nvfp4_gemm.compiler.nvrtc import compile_with_nvrtc, nvrtc_version
+from nvfp4_gemm.compiler.nvrtc import compile_to_ptx, compile_with_nvrtc, nvrtc_version
 from nvfp4_gemm.compiler.prebuilt import read_prebuilt
 from nvfp4_gemm.compiler.unit import KERNELS_FOLDER, read_unit
 from nvfp4_gemm.compiler.variant import Variant
@@ -78,6 +78,17 @@ def load_binary(variant: Variant, architecture: str, *, kernels: Path = KERNELS_
         write_cached(unit, version, binary)
     _compilers_used[architecture].add(compiler_name())
     return binary
+
+
+def load_ptx(variant: Variant, architecture: str, *, kernels: Path = KERNELS_FOLDER) -> str:
+    """Return the PTX of `load_binary`'s result, without assembling a cubin. The simulator needs no more."""
+    if prebuilt_folder() is not None:
+        return load_binary(variant, architecture, kernels=kernels).ptx
+    unit, version = read_unit(variant, architecture, kernels), nvrtc_version()
+    if (ptx := read_cached_ptx(unit, version)) is None:
+        ptx = compile_to_ptx(unit)
+        write_cached_ptx(unit, version, ptx)
+    return ptx
 
 
 def untested_compiler(architecture: str) -> str | None:

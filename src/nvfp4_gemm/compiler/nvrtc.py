@@ -9,7 +9,7 @@ import functools
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -61,14 +61,24 @@ def _targets() -> list[str]:
 
 def compile_with_nvrtc(unit: Unit) -> Binary:
     """Compile to PTX and cubin in one call, so that the one is the source of the other."""
-    unit.require_compiler("NVRTC", nvrtc_version(), _INSTALL)
-    if reason := why_nvrtc_cannot_target(unit.architecture):
-        raise CompileError(reason)
-    options = [*unit.options, *_OPTIONS]
-    with _compiled(str(unit), unit.variant.source, unit.source, unit.headers, options) as program:
+    with _compiled_unit(unit, unit.options) as program:
         log = _text(program, "ProgramLog")
         resources = parse_resources(log, unit.variant.entry)
         return Binary(_text(program, "PTX"), _output(program, "CUBIN"), resources, log)
+
+
+def compile_to_ptx(unit: Unit) -> str:
+    """Return the same PTX in about half the time. For a virtual architecture, NVRTC does not run ptxas."""
+    options = [option.replace("architecture=sm_", "architecture=compute_") for option in unit.options]
+    with _compiled_unit(unit, options) as program:
+        return _text(program, "PTX")
+
+
+def _compiled_unit(unit: Unit, options: Sequence[str]) -> AbstractContextManager[ctypes.c_void_p]:
+    unit.require_compiler("NVRTC", nvrtc_version(), _INSTALL)
+    if reason := why_nvrtc_cannot_target(unit.architecture):
+        raise CompileError(reason)
+    return _compiled(str(unit), unit.variant.source, unit.source, unit.headers, [*options, *_OPTIONS])
 
 
 def _find_wheel() -> tuple[str, str] | None:

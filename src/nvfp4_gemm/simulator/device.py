@@ -117,7 +117,7 @@ class Simulator(Device):
 
     def load(self, variant: Variant) -> SimulatedKernel:
         if variant not in self._kernels:
-            ptx = compiler.load_binary(variant, self.facts.architecture).ptx
+            ptx = compiler.load_ptx(variant, self.facts.architecture)
             self._kernels[variant] = self.load_ptx(ptx, variant.entry)
         return self._kernels[variant]
 

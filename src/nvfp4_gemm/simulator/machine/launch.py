@@ -135,9 +135,8 @@ class Launch:
         generator.shuffle(self._unstarted)  # CUDA promises no order
         self._vacancies = [
             self.sms[first : first + shape.cluster]
-            for _ in range(ctas_per_sm)
             for first in range(0, sm_count - shape.cluster + 1, shape.cluster)
-        ][::-1]
+        ][::-1] * ctas_per_sm
 
     def run(self) -> None:
         progress, idle_turns, retries = -1, 0, 0
