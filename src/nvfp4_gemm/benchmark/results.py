@@ -162,6 +162,21 @@ class QuantizerTiming:
 
 
 @dataclass(frozen=True)
+class ModelTiming:
+    case: str
+    contender: str
+    is_ours: bool
+    tokens_per_second: tuple[float, ...]  # in each round
+    graph_breaks: int | None  # if it was compiled
+
+
+@dataclass(frozen=True)
+class ModelMemory:
+    checkpoint_bytes: int
+    gpu_bytes: int
+
+
+@dataclass(frozen=True)
 class Failure:
     contender: str
     shape: str | None
@@ -220,6 +235,8 @@ class Report:
     host_torch: list[TorchHostTiming] = field(default_factory=list)
     quantizer: list[QuantizerTiming] = field(default_factory=list)
     linear: list[LinearTiming] = field(default_factory=list)
+    model: list[ModelTiming] = field(default_factory=list)
+    model_memory: ModelMemory | None = None
     failures: list[Failure] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 

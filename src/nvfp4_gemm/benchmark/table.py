@@ -40,6 +40,7 @@ def render(report: Report) -> str:
         _host,
         _host_torch,
         _quantizer,
+        _whole_model,
         _remarks,
     )
     parts = (heading, *(section(report) for section in sections))
@@ -200,6 +201,21 @@ def _quantizer(report: Report) -> list[str]:
         figures = f"{each.microseconds:.1f}", f"{rate:.2f}", f"{rate / rates[each.input, 'copy']:.0%}"
         rows.append([f"  {each.call}", each.input, *figures])
     return aligned(rows, left_columns=2) if report.quantizer else []
+
+
+def _whole_model(report: Report) -> list[str]:
+    rates = {each: statistics.median(each.tokens_per_second) for each in report.model}
+    rows = [["Whole model", "", "tokens/s", "x best peer", "graph breaks"]]
+    for each, rate in rates.items():
+        peers = [rates[other] for other in rates if other.case == each.case and not other.is_ours]
+        ratio = f"{rate / max(peers):.2f}" if each.is_ours and peers else ""
+        breaks = "" if each.graph_breaks is None else str(each.graph_breaks)
+        rows.append([f"  {each.case}", each.contender, f"{rate:,.0f}", ratio, breaks])
+    lines = aligned(rows, left_columns=2) if rates else []
+    if memory := report.model_memory:
+        stored, held = memory.checkpoint_bytes / 1e9, memory.gpu_bytes / 1e9
+        lines.append(f"The checkpoint has {stored:.2f} GB. The GPU holds {held / stored:.2f} times as much.")
+    return lines
 
 
 def _remarks(report: Report) -> list[str]:

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from nvfp4_gemm.benchmark.results import installed_version
 
-COMMANDS = ("info", "demo", "check", "bench", "build", "inspect", "quantize", "report")
+COMMANDS = ("info", "demo", "check", "bench", "build", "inspect", "quantize", "generate", "report")
 
 _PROGRAM = "nvfp4-gemm"
 _FAILED = 1

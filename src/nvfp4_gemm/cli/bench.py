@@ -20,6 +20,7 @@ from nvfp4_gemm.benchmark import (
     host_time,
     leaderboard,
     linear,
+    model,
     moe,
     quantizer,
     routings,
@@ -49,11 +50,12 @@ _SECTIONS = {
     "leaderboard": leaderboard,
     "host": host_time,
     "quantizer": quantizer,
+    "whole_model": model,
 }
 # --sweep runs these too.
 _PARTS_OF_THE_SWEEP = ("routings", "scaling")
 # The others record CUDA graphs, which the default stream cannot.
-_ON_THE_DEFAULT_STREAM = ("leaderboard", "host")
+_ON_THE_DEFAULT_STREAM = ("leaderboard", "host", "whole_model")
 # The activation types of the sections that do not default to nvfp4.
 _DEFAULT_TYPES = {
     **{section: list(VALUE_BYTES) for section in ("sweep", *_PARTS_OF_THE_SWEEP)},
@@ -93,6 +95,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     sections.add_argument("--host", action="store_true", help="host time of plan.run and of one-shot calls")
     sections.add_argument("--quantizer", action="store_true", help="quantize and dequantize, beside a copy")
     sections.add_argument("--linear", action="store_true", help="dense layers, beside Humming and torch")
+    sections.add_argument(
+        "--whole-model",
+        action="store_true",
+        help="load_model's tokens a second, beside transformers in bfloat16",
+    )
 
     cases = parser.add_argument_group("cases (every combination of the values given is measured)")
     for option, choices, default in (
@@ -124,7 +131,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tokens",
         action="extend",
         nargs="+",
-        type=_positive,
+        type=positive,
         metavar="N",
         help=f"for --sweep (default: {' '.join(map(str, TOKENS))}), --moe, "
         f"--linear (default: {' '.join(map(str, linear.TOKENS))}) and --quantizer "
@@ -137,11 +144,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-peers", action="store_true", help="import neither Humming nor torch")
     parser.add_argument(
         "--rounds",
-        type=_positive,
+        type=positive,
         metavar="N",
         help=f"bursts for each contender (default: {comparison.ROUNDS}; for --sweep and its parts, "
         f"{stacked.ROUNDS}; for --moe, {moe.ROUNDS}; for --linear, {linear.ROUNDS}; "
-        f"for --quantizer, {quantizer.ROUNDS})",
+        f"for --quantizer, {quantizer.ROUNDS}; "
+        f"for --whole-model, {model.ROUNDS})",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample, and the method")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw a .png, .svg or .pdf")
@@ -194,7 +202,7 @@ def _measure(requests: Mapping[str, Request], device: Device, progress: Progress
     progress.say("done")
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} must be a whole number from 1 up")
     return int(text)
@@ -225,6 +233,8 @@ def _refuse_unused_options(args: argparse.Namespace, sections: Sequence[str]) ->
         raise ValueError("--quantizer takes 16-bit inputs. Omit nvfp4 from --activations.")
     if list(sections) == ["quantizer"] and (args.kernel or args.raw):
         raise ValueError("--quantizer runs no GEMM. Omit --kernel and --raw.")
+    if list(sections) == ["whole_model"] and (args.kernel or args.raw or args.activations):
+        raise ValueError("--whole-model uses load_model's defaults. Omit --kernel, --raw and --activations.")
     if list(sections) == ["leaderboard"] and (args.activations or args.form or args.raw):
         raise ValueError("--leaderboard takes the task's own operands. Omit --activations, --form and --raw.")
 

@@ -1,0 +1,131 @@
+"""The random model of `--whole-model`, and one contender's runs of it."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from nvfp4_gemm.transformers import load_model
+
+# Qwen3-30B-A3B's widths, with an eighth of its layers and about an eighth of its words.
+SIZES = {
+    "num_hidden_layers": 6,
+    "vocab_size": 19200,
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+}
+PROMPT_TOKENS, UNTIMED_STEPS = 64, 4
+OURS = "nvfp4-gemm"
+# transformers' implementations of experts that need no other package.
+PEERS = ("grouped_mm", "batched_mm")
+
+
+class Case(NamedTuple):
+    name: str
+    batch: int
+    steps: int  # of decoding, or none for a prefill
+    prompt_tokens: int = PROMPT_TOKENS
+    is_compiled: bool = False
+
+
+def write_checkpoint(folder: Path) -> int:
+    """Write ModelOpt's weight-only format, and return its bytes. The weights' deviation is about 0.02."""
+    config = transformers.Qwen3MoeConfig(**SIZES, norm_topk_prob=True, dtype="bfloat16")
+    with torch.device("meta"):
+        shapes = {
+            name: each.shape for name, each in transformers.Qwen3MoeForCausalLM(config).state_dict().items()
+        }
+    torch.manual_seed(0)
+    tensors = {}
+
+    def add_matrices(names: list[str], n: int, k: int) -> None:
+        words = torch.empty(len(names), n, k // 16, dtype=torch.int64).random_(-(2**63), None)
+        scales = torch.randint(0x30, 0x40, words.shape, dtype=torch.uint8).view(torch.float8_e4m3fn)
+        for name, data, block_scales in zip(names, words.view(torch.uint8), scales, strict=True):
+            tensors[f"{name}.weight"], tensors[f"{name}.weight_scale"] = data.clone(), block_scales.clone()
+            tensors[f"{name}.weight_scale_2"] = torch.tensor(0.006)
+
+    for name, shape in shapes.items():
+        module, _, last = name.rpartition(".")
+        if module.endswith("experts"):
+            parts = last.removesuffix("_proj").split("_")
+            names = [f"{module}.{expert}.{part}_proj" for expert in range(shape[0]) for part in parts]
+            add_matrices(names, shape[1] // len(parts), shape[2])
+        elif module.endswith("_proj"):
+            add_matrices([module], *shape)
+        elif "norm" in module:
+            tensors[name] = torch.ones(shape, dtype=torch.bfloat16)
+        else:
+            # Large embeddings keep tokens unlike each other, so that they choose different experts.
+            tensors[name] = torch.randn(shape).mul_(4 if "embed" in module else 0.02).bfloat16()
+    config.save_pretrained(folder)
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "W4A16_NVFP4"}}))
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return (folder / "model.safetensors").stat().st_size
+
+
+class Runner:
+    """`contender` is `OURS`, or the implementation with which the same weights decode in bfloat16."""
+
+    def __init__(self, folder: Path, contender: str, device: Any = None) -> None:
+        transformers.logging.disable_progress_bar()
+        self.model = load_model(folder, device, dequantize=contender != OURS)
+        if contender != OURS:
+            # `generate` swaps `grouped_mm` for `batched_mm` unless it goes by another name. Prompts always
+            # take `grouped_mm`, because `batched_mm` copies an expert's weights for each of its tokens.
+            for_prompts, for_steps = ALL_EXPERTS_FUNCTIONS["grouped_mm"], ALL_EXPERTS_FUNCTIONS[contender]
+
+            def experts(module: Any, x: torch.Tensor, *routing: torch.Tensor) -> torch.Tensor:
+                return (for_steps if len(x) < PROMPT_TOKENS else for_prompts)(module, x, *routing)
+
+            ALL_EXPERTS_FUNCTIONS.register(f"decode_by_{contender}", experts)
+            self.model.set_experts_implementation(f"decode_by_{contender}")
+
+    @torch.no_grad()
+    def logits(self) -> torch.Tensor:
+        return self.model(self._prompts(1, PROMPT_TOKENS)).logits[0].float()
+
+    @torch.no_grad()
+    def tokens_per_second(self, case: Case) -> float:
+        prompts, times = self._prompts(case.batch, case.prompt_tokens), []
+        if not case.steps:
+            start = self._now()
+            self.model(prompts, logits_to_keep=1)
+            return prompts.numel() / (self._now() - start)
+
+        # The prefill is not timed, nor are the first steps, in which torch records the graph for a new cache.
+        def note_time(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            if ids.shape[1] - case.prompt_tokens in (UNTIMED_STEPS, UNTIMED_STEPS + case.steps):
+                times.append(self._now())
+            return scores
+
+        self.model.generate(
+            prompts,
+            attention_mask=torch.ones_like(prompts),
+            max_new_tokens=UNTIMED_STEPS + case.steps + 1,
+            logits_processor=[note_time],
+            cache_implementation="static" if case.is_compiled else "dynamic",
+        )
+        start, end = times
+        return case.batch * case.steps / (end - start)
+
+    def _prompts(self, batch: int, tokens: int) -> torch.Tensor:
+        random = torch.Generator().manual_seed(0)
+        return torch.randint(self.model.config.vocab_size, (batch, tokens), generator=random).to(
+            self.model.device
+        )
+
+    def _now(self) -> float:
+        if self.model.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
