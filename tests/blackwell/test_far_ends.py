@@ -39,6 +39,7 @@ def ending_in(device, last, *shape):
     return nv.NVFP4Tensor(data, scales, scale_layout="rows")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", CTAS)
 @pytest.mark.parametrize("form", ["offsets", "counts"])
 def test_weights_above_4_gib(kernel, form, device):

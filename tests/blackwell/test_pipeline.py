@@ -89,6 +89,7 @@ def test_a_stage_has_one_box_of_tokens_or_in_a_stack_two(kernel, form, boxes):
     assert len(heights) - weight_boxes == (len(widths) + in_two_boxes) * ctas
 
 
+@pytest.mark.slow
 @each_kernel
 @pytest.mark.parametrize(("workers", "early"), [(6, 0), (8, 2), (10, 1)])
 def test_early_workers_prefetch_what_all_then_load_until_the_previous_kernel_ends(

@@ -9,8 +9,9 @@ from nvfp4_gemm import compiler
 from nvfp4_gemm.kernels.blackwell_rtx.variants import BLACKWELL_RTX
 
 
+@pytest.mark.slow
 @needs_nvdisasm
-@pytest.mark.parametrize("architecture", ["sm_120", pytest.param("sm_121", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("architecture", ["sm_120", "sm_121"])
 @pytest.mark.parametrize("variant", BLACKWELL_RTX.values(), ids=lambda variant: variant.name)
 def test_the_machine_code_has_the_fp4_mma_and_no_spills(variant, architecture):
     binary = compiler.load_binary(variant, architecture)

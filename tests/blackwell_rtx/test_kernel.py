@@ -26,6 +26,7 @@ def recording(device):
     return names
 
 
+@pytest.mark.slow
 def test_one_prepared_copy_serves_it_and_the_prepared_build_of_portable():
     device = nv.Simulator("sm_120", sm_count=1)
     a, b = random_tensor(5, 80), random_tensor(24, 80)

@@ -169,6 +169,7 @@ def test_only_our_own_failure_fails_the_run(stand_in, is_ours, status):
     assert run(afterwards=lambda report: report.failures.append(failure)) == status
 
 
+@pytest.mark.slow
 def test_the_command_line_starts_without_importing_a_peer_or_matplotlib():
     script = (
         "import sys; sys.modules.update(torch=None, humming=None, matplotlib=None);"

@@ -125,6 +125,7 @@ def test_the_version_is_the_one_that_signs_the_ptx(sound, kernels, monkeypatch):
     assert nvrtc.nvrtc_version.__wrapped__() == from_wheel
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/self/maps")
 def test_nvrtc_comes_from_pypi_with_no_toolkit_on_any_path(sound, kernels):
     maps = run_python(
@@ -140,6 +141,7 @@ def test_nvrtc_comes_from_pypi_with_no_toolkit_on_any_path(sound, kernels):
     assert loaded <= {os.path.realpath(file.locate()) for file in metadata.files("nvidia-cuda-nvrtc")}
 
 
+@pytest.mark.slow
 def test_importing_loads_no_compiler_and_prints_nothing():
     script = "import nvfp4_gemm.compiler; print('libnvrtc' in open('/proc/self/maps').read())"
     assert run_python(script, **os.environ) == "False\n"

@@ -101,7 +101,14 @@ def test_a_buckets_plan_has_the_blackwell_boxes_of_all_its_counts(kernel, plans)
 
 @each_device
 @pytest.mark.parametrize(
-    "kernel, mode", [("hopper", W4A16), ("portable", W4A4), ("blackwell_1cta", W4A4), ("blackwell_rtx", W4A4)]
+    "kernel, mode",
+    [
+        ("hopper", W4A16),
+        *(
+            pytest.param(kernel, W4A4, marks=pytest.mark.slow)
+            for kernel in ("portable", "blackwell_1cta", "blackwell_rtx")
+        ),
+    ],
 )
 def test_layers_and_counts_share_a_plan(kernel, mode, place, plans):
     device = device_at(place, kernel)

@@ -53,6 +53,7 @@ def native_kernels_decline(monkeypatch):
             monkeypatch.setitem(KERNELS, name, kernel._replace(suits=lambda problem, facts: False))
 
 
+@pytest.mark.slow
 def test_a_layer_quantizes_for_the_kernel_that_it_runs(native_kernels_decline):
     """`portable` is then the default, so the layer must launch just what it does when that is named."""
     weights = nv.quantize(np.ones((2, 64, 64), np.float32))

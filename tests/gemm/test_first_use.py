@@ -116,6 +116,7 @@ def test_each_kernel_driver_and_gpu_has_a_verdict_that_outlives_the_process(proo
     assert len(list(verdicts.iterdir())) == len(uses)
 
 
+@pytest.mark.slow
 def test_each_activation_type_and_weight_layout_is_proved(proofs):
     device = UntestedGpu(architecture="sm_80")
     for a, b in [(A, B), (np.ones((3, 32), np.float16), B), (A, B.prepared(device=device))]:

@@ -28,7 +28,7 @@ def runs():
         for turn, case in enumerate(cases, share):
             checks = list(checks_of(case, kernel, facts).items())
             way, check = checks[-turn % len(checks)]
-            marks = [] if case.is_quick else [pytest.mark.slow]
+            marks = [] if case is CASES["no gate, weight on input"] else [pytest.mark.slow]
             yield pytest.param(kernel, check, turn, id=f"{kernel}-{case.name}-{way}", marks=marks)
 
 

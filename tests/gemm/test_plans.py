@@ -181,8 +181,8 @@ def test_weights_prepared_elsewhere_run_in_a_simulator(kernel, device):
         ("sm_100a", np.ones((5, 64), np.float16), "portable"),
         ("sm_80", A, "portable"),
         ("sm_120", A, "blackwell_rtx"),
-        ("sm_121", A, "blackwell_rtx"),
-        ("sm_120", np.ones((5, 64), np.float16), "portable"),
+        pytest.param("sm_121", A, "blackwell_rtx", marks=pytest.mark.slow),
+        pytest.param("sm_120", np.ones((5, 64), np.float16), "portable", marks=pytest.mark.slow),
     ],
 )
 def test_the_default_kernel(architecture, a, expected):

@@ -66,6 +66,7 @@ def test_another_sm_count_and_seed(usual, kernel, device):
     assert_equal(results(kernel, nv.Simulator(device.facts.architecture, sm_count=2, seed=1)), usual)
 
 
+@pytest.mark.slow
 def test_a_row_alone(usual, kernel, device):
     call = PlacedCall(CASE, RAW, device)
     last = call.products[-1]

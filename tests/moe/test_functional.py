@@ -102,6 +102,7 @@ def test_unpacking_gives_back_every_argument(is_gated, kernel, place):
             np.testing.assert_array_equal(getattr(found[name], part), getattr(value, part), strict=True)
 
 
+@pytest.mark.slow
 @each_device
 def test_packing_replaces_the_weights_in_place(place):
     device, others = device_at(place), random_weights(seed=1)

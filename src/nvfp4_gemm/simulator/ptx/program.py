@@ -34,6 +34,6 @@ class Program:
                 self.translate(number)
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=128)  # room for every build on a few architectures
 def load_program(text: str, entry: str) -> Program:
     return Program(text, entry)
