@@ -89,6 +89,26 @@ def test_each_tile_is_as_wide_as_its_tokens(kernel, form):
     assert device.launches[-1].total("mma_volume") == (16 + 32 + 208) * 256 * 64
 
 
+@pytest.mark.parametrize("kernel", CTAS)
+@pytest.mark.parametrize("form", Form, ids=lambda form: form.name)
+@pytest.mark.parametrize(
+    "last", [80, *(pytest.param(last, marks=pytest.mark.slow) for last in range(96, 193, 16))]
+)
+def test_a_cut_inside_an_atom_is_neither_moved_nor_padded(kernel, form, last):
+    """Either would raise the busiest SM's bytes. A stage has 18 KiB of weights and 4 of token scales."""
+    device, ctas = simulator(kernel, 2), CTAS[kernel]
+    run(Case("cut", (191 + last,), 8, 64), kernel, device, form)
+    received = sorted(sm.bytes_received for sm in device.launches[-1].sms)
+    assert received == [22 * 1024 + tokens // ctas * 128 for tokens in (last, 192) for _ in range(ctas)]
+
+
+def test_a_tile_that_is_just_a_workers_whole_share_is_narrowed():
+    """Left wide, the first group's one tile would take three stages of 54 KiB."""
+    device = simulator("blackwell_1cta", 3)
+    run(Case("share", (256, 385), 8, (768, 256)), "blackwell_1cta", device)
+    assert device.launches[0].busiest("bytes_received") == (3 * 36 + 40) * 1024
+
+
 @pytest.mark.parametrize(("workers", "token_tiles"), [(4, 2), (3, 1)])
 def test_tiles_are_narrow_only_if_they_then_all_run_at_once(workers, token_tiles):
     device = simulator("blackwell_1cta", workers)

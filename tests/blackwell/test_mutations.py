@@ -25,8 +25,8 @@ WORKLOADS = {
     # Two tiles that use each of their four scale sets, and the first more than once.
     "narrow tiles": functools.partial(run, Case("narrow", (128, 120), 8, (2384, 1104))),
     "staged scales": functools.partial(run, Case("staged", (3,), 8, 64, scale_layout="rows")),
-    "mid-atom": functools.partial(run, Case("mid-atom", (321,), 8, 64), form=Form.COUNTS),
-    "large table": functools.partial(run, Case("large table", (1,) * 12, 8, 32)),
+    "mid-atom": functools.partial(run, Case("mid-atom", (321,), 8, 256), form=Form.COUNTS),
+    "large table": functools.partial(run, Case("large table", (321,) + (1,) * 11, 8, 32)),
     "no k, twice": functools.partial(run, Case("no k", (3,), 8, 0, runs=2)),
     "offsets": functools.partial(run, Case("offsets", (3, 9), 8, 64), form=Form.OFFSETS),
     "new counts": functools.partial(run_after_router, Case("counts", (3, 9), 8, 64), form=Form.COUNTS),
@@ -71,26 +71,29 @@ MUTATIONS = {
     "no wait for a free stage": Mutation(skipped_next_wait(COPY_IN), "shared-race", "narrow tiles"),
     "no wait for a new tile's stage": Mutation(skipped_next_wait(COPY_IN, 1), "shared-race", "narrow tiles"),
     "no wait for the loads": Mutation(skipped_wait(COPY_SCALES, 1), "shared-race wrong-result"),
-    "no wait for the last loads": Mutation(skipped_next_wait(COMMIT, 1), "shared-race wrong-result"),
-    "no wait for a wide scale set": Mutation(skipped_wait(COPY_SCALES, 2), "mma-then-copy", "pipeline"),
-    "no wait for a narrow scale set": Mutation(skipped_wait(COPY_SCALES, 2), "mma-then-copy", "narrow tiles"),
-    "no wait for the last scale set": Mutation(skipped_next_wait(COMMIT), "mma-then-copy", "narrow tiles"),
+    "no wait for the last loads": Mutation(skipped_next_wait(COMMIT), "shared-race wrong-result"),
+    "no wait for a wide scale set": Mutation(skipped_wait(COPY_SCALES, 3), "mma-then-copy", "pipeline"),
+    "no wait for a narrow scale set": Mutation(skipped_wait(COPY_SCALES, 3), "mma-then-copy", "narrow tiles"),
+    "no wait for the last scale set": Mutation(skipped_wait(COPY_SCALES, 2), "mma-then-copy", "narrow tiles"),
     "no wait between wide and narrow sets": Mutation(
-        skipped_wait(COPY_SCALES, 3), "mma-then-copy", "pipeline"
+        skipped_wait(COPY_SCALES, 4), "mma-then-copy", "pipeline"
     ),
-    "no wait for shared columns": Mutation(skipped_wait(COPY_SCALES, 4), "tensor-race", "pipeline"),
+    "no wait for shared columns": Mutation(skipped_wait(COPY_SCALES, 5), "tensor-race", "pipeline"),
     "no wait for the accumulator": Mutation(
-        skipped_wait(COPY_SCALES, 5), "tensor-race mbarrier-phase", "pipeline"
+        skipped_wait(COPY_SCALES, 6), "tensor-race mbarrier-phase", "pipeline"
     ),
     "the fourth scale set in the accumulator": Mutation(
         Edit(r"(selp\.b32\s+%r\d+, )(128, 256|256, 128)", r"\g<1>112, 112"),
         "tensor-memory mma-then-copy",
         "narrow tiles",
     ),
-    "a mid-atom tile that is not padded": Mutation(
-        Edit(r"(selp\.b32\s+%r\d+, )(%r\d+), 192,", r"\1\2, \2,", -1, before=COPY_SCALES),
+    "a mid-atom tile that is not split": Mutation(
+        Edit(r"(setp\.ne\.s32\s+%p\d+, )%r\d+, 192", r"\g<1>192, 192", -1, before=COPY_SCALES),
         "misaligned",
         "mid-atom",
+    ),
+    "a tail with its head's scales": Mutation(
+        with_added("tcgen05.mma", (r".*\[", r"\], adds"), -4, index=5), "wrong-result", "mid-atom"
     ),
     "a tile looked up in the wrong group": Mutation(
         Edit(r"(ld\.param\.u32\s+%r\d+, \[%rd\d+\+)16\]", r"\g<1>20]", after=COPY_IN),
@@ -113,6 +116,9 @@ MUTATIONS = {
     ),
     "no proxy fence after clearing atoms": Mutation(dropped("fence.proxy.async"), "proxy-fence"),
     "no tensor-map fence": Mutation(dropped("fence.proxy.tensormap"), "tensormap-fence", "large table"),
+    "no fence for a tail's map": Mutation(
+        dropped("fence.proxy.tensormap", index=-1), "tensormap-fence", "large table", needs_pair=True
+    ),
     "no fence after barrier init": Mutation(dropped("fence.mbarrier_init"), "mbarrier-init-fence", "offsets"),
     "sizes read early": Mutation(dropped("griddepcontrol.wait"), "grid-dependency", "new counts"),
     "sizes read from a stale L1": Mutation(dropped("fence.acquire.gpu"), "grid-dependency", "new offsets"),

@@ -90,6 +90,22 @@ def test_a_stage_has_one_box_of_tokens_or_in_a_stack_two(kernel, form, boxes):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kernel", "form", "heights"),
+    [
+        ("blackwell_1cta", Form.LISTED, {192: 1, 176: 1}),
+        ("blackwell_1cta", Form.COUNTS, {192: 1, 128: 1, 48: 1}),
+        ("blackwell_2cta", Form.LISTED, {32: 10, 24: 2}),
+        ("blackwell_2cta", Form.COUNTS, {96: 2, 32: 4, 24: 2}),
+    ],
+)
+def test_the_boxes_of_a_group_with_a_split_tile(kernel, form, heights, boxes):
+    run(Case("split", (368,), 8, 64), kernel, EditedSimulator(kernel, NO_PREFETCH), form)
+    found = Counter(box[1] for box, _, _ in boxes.elements() if box != SCALE_BOX)
+    assert found == Counter(heights) + Counter({128: 2 * CTAS[kernel]})  # the last are the weights'
+
+
+@pytest.mark.slow
 @each_kernel
 @pytest.mark.parametrize(("workers", "early"), [(6, 0), (8, 2), (10, 1)])
 def test_early_workers_prefetch_what_all_then_load_until_the_previous_kernel_ends(
@@ -113,6 +129,18 @@ def test_early_workers_prefetch_what_all_then_load_until_the_previous_kernel_end
     # With no early worker, each prefetches for itself.
     prefetched = fetched(ended_for_ctas_from((early or workers) * CTAS[kernel])) - loaded
     assert prefetched.keys() == loaded.keys()
+
+
+@pytest.mark.slow
+@each_kernel
+def test_every_box_of_a_split_tile_is_prefetched(kernel, boxes):
+    def fetched(edit):
+        boxes.clear()
+        run(Case("split", (368,), 8, 64), kernel, EditedSimulator(kernel, edit, workers=2))
+        return Counter(boxes)
+
+    loaded, never_ended = fetched(NO_PREFETCH), without(r"mbarrier\.test_wait", "setp.eq.u32 p, 0, 1;")
+    assert (fetched(never_ended) - loaded).keys() == loaded.keys()
 
 
 @each_kernel

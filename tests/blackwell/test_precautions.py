@@ -22,8 +22,8 @@ def test_no_mma_reads_scales_across_a_multiple_of_eight_columns(monkeypatch, ker
         touch(memory, access, is_write, column, count, *lanes)
 
     monkeypatch.setattr(TensorMemory, "touch", noted_touch)
-    run(Case("columns", (256, 384, 100), 8, 528), kernel, simulator(kernel, 1))
-    assert spans == {(0, 4), (4, 4), (0, 6), (2, 6), (0, 8)}
+    run(Case("columns", (256, 384, 368, 100), 8, 528), kernel, simulator(kernel, 1))
+    assert spans == {(0, 4), (4, 4), (0, 6), (2, 6), (2, 2), (0, 8)}
 
 
 def test_only_maps_in_the_parameters_are_prefetched(monkeypatch, kernel):

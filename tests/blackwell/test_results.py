@@ -75,11 +75,11 @@ def test_accumulators_that_share_columns(kernel, seed):
 
 @pytest.mark.parametrize("form", Form, ids=lambda form: form.name)
 def test_tiles_that_start_in_the_middle_of_an_sf_block(kernel, form):
-    """An even cut falls at 192 tokens. Up to 320 it moves to 128, and past that the next tile is padded."""
+    """An even cut falls at 192 tokens. The tile after it takes two MMAs, unless it has 192 tokens too."""
     device = simulator(kernel, 1)
-    run(Case("mid SF block", (321, 257, 320, 560), 24, 80), kernel, device, form)
-    widths = (192, 192), (128, 144), (128, 192), (192, 192, 176)
-    assert device.launches[-1].total("mma_volume") == sum(map(sum, widths)) * 128 * CTAS[kernel] * 128
+    run(Case("mid SF block", (321, 257, 320, 560), 24, 336), kernel, device, form)
+    widths = (192, 64, 80), (192, 64, 16), (192, 64, 64), (192, 192, 176)
+    assert device.launches[-1].total("mma_volume") == sum(map(sum, widths)) * 128 * CTAS[kernel] * 384
 
 
 @pytest.mark.parametrize("seed", range(2))

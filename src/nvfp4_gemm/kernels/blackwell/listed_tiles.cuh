@@ -14,6 +14,7 @@ struct alignas(16) Tiling {
   u32 block_m, last_m_block, last_block_m;
   u32 first_map;
   u32 k, tokens, n;
+  u32 box_tokens;
 };
 
 struct alignas(16) ListedSchedule {
@@ -65,9 +66,10 @@ class Tiles {
     tile.rereads_weights = tiling.last_m_block > 0;
     tile.first_token = tile.token_in_group;
     tile.first_sf_block = tile.token_in_group / kAtomRows;
-    // One box holds all of a tile's tokens. The last tile has a map of its own if it is not as wide as the first.
-    tile.token_map = kFirstTokenMap + (tile.block_m != tiling.block_m);
-    tile.box_tokens = tile.block_m;
+    // The group's second map, if it has one, is for what the first one's boxes leave of the last tile.
+    tile.token_map = kFirstTokenMap + (tile.block_m < tiling.box_tokens);
+    tile.box_tokens = tiling.box_tokens;
+    tile.rest_token_map = kFirstTokenMap + 1;
     return tile;
   }
 

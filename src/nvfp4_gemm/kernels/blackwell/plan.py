@@ -63,6 +63,7 @@ TILING = CStruct(
     {
         **dict.fromkeys(("first_tile", "n_blocks", "reciprocal", "reciprocal_shift"), "I"),
         **dict.fromkeys(("block_m", "last_m_block", "last_block_m", "first_map", "k", "tokens", "n"), "I"),
+        "box_tokens": "I",
     },
 )
 SCHEDULE = CStruct(
@@ -77,7 +78,7 @@ LEAST_PAIR_SAVING = 0.1
 _ROW_BYTES = BLOCK_K // 2
 _SF_BLOCK_BYTES = BLOCK_K // TILE_K * ATOM_BYTES
 _SCALE_ELEMENT_BYTES = 8
-_STACKED_BOX_TOKENS = (16, 32, 48, 64, 128, 192)  # stacked_tiles.cuh picks one or two of them
+_STACKED_BOX_TOKENS = (16, 32, 48, 64, 128, 192)  # stacked_tiles.cuh picks from them
 _NO_TILE = 2**32 - 1
 _PARAMETER_ALIGNMENT = 64
 
@@ -131,7 +132,7 @@ def _plan_listed(ctas: int, problem: Problem, facts: DeviceFacts, builder: PlanB
     chosen = schedule(problem.groups, ctas, facts)
     stager, table, fields = Stager(builder), Packed(), problem_fields(problem)
     # Operands are staged in the caller's order, which `plan.staged` shows.
-    boxes = {each.position: dict.fromkeys((each.block_m, each.last_block_m)) for each in chosen.tilings}
+    boxes = {each.position: each.boxes for each in chosen.tilings}
     records = [
         _record(ctas, problem, group, boxes[position], stager, table, fields)
         for position, group in enumerate(problem.groups)
@@ -178,6 +179,7 @@ def _packed_tiling(tiling: Tiling, first_tile: int, first_map: int) -> Packed:
             "k": tiling.group.k,
             "tokens": tiling.group.tokens,
             "n": tiling.group.n,
+            "box_tokens": tiling.box_tokens,
         }
     )
 

@@ -33,8 +33,9 @@ __device__ __forceinline__ void prefetch_first_tiles(const Parameters& parameter
       if (k_block < tile.k_blocks() && elect_one()) {
         prefetch_weights(tile, k_block);
         if (tile.first_n == 0) {  // The other tiles along N have the same tokens.
-          tma_prefetch(tile.maps + tile.token_map, data_coordinate(k_block),
-                       tile.first_token + pair_rank() * (tile.block_m / kCtas), 0);
+          tile.for_each_token_box([&](u32 row, u32 map) {
+            tma_prefetch(tile.maps + map, data_coordinate(k_block), tile.token_in_row(row), 0);
+          });
 #pragma unroll 1
           for (u32 sf_block = pair_rank(); sf_block < tile.token_sf_blocks(); sf_block += kCtas)
             tma_prefetch(tile.maps + kTokenScaleMap, scale_coordinate(k_block), tile.first_sf_block + sf_block, 0);

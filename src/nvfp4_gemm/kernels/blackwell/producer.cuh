@@ -48,6 +48,8 @@ __device__ __forceinline__ void open_maps(const Tile& tile) {
     else
       acquire_tensor_map(tile.maps + map);
   }
+  if (!kIsTableInParameters && kCtas > 1 && tile.is_split() && tile.block_m % kHeadTokens)
+    acquire_tensor_map(tile.maps + tile.rest_token_map);
 }
 
 // One thread calls this. TMA fills whatever lies outside a tensor with zeros, and counts those bytes like the rest.
@@ -64,11 +66,9 @@ __device__ __forceinline__ void load_k_block(const Tile& tile, u32 k_block, u32 
   copy(0, kWeightMap, x, first_n, tile.expert, weight_policy);
   copy(Tile::kWeightScalesOffset, kWeightScaleMap, scale_x, first_n / kAtomRows, tile.expert, weight_policy);
 
-  const u32 first_token = tile.first_token + pair_rank() * (tile.block_m / kCtas), box_rows = tile.box_tokens / kCtas;
-  copy(Tile::kTokensOffset, tile.token_map, x, first_token, tile.token_matrix, l2_evict_normal());
-  if (!LISTED && tile.box_tokens < tile.block_m)
-    copy(Tile::kTokensOffset + box_rows * kRowBytes, tile.rest_token_map, x, first_token + box_rows, tile.token_matrix,
-         l2_evict_normal());
+  tile.for_each_token_box([&](u32 row, u32 map) {
+    copy(Tile::kTokensOffset + row * kRowBytes, map, x, tile.token_in_row(row), tile.token_matrix, l2_evict_normal());
+  });
 
   // The CTAs of a pair take turns to fetch an SF block for both.
 #pragma unroll

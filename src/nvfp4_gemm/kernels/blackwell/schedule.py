@@ -24,6 +24,12 @@ class Tiling(NamedTuple):
     n_blocks: int
     block_m: int  # the tokens of each tile but the last along M
     last_block_m: int
+    box_tokens: int
+
+    @property
+    def boxes(self) -> list[int]:
+        """The tokens in the box of each map. A second is for what the first leaves of the last tile."""
+        return list(filter(None, (self.box_tokens, self.last_block_m % self.box_tokens)))
 
     @property
     def tiles(self) -> int:
@@ -54,13 +60,14 @@ def schedule(groups: Sequence[Group], ctas: int, facts: DeviceFacts) -> Schedule
         # The fewest workers that need no extra wave, so that the last wave is as full as the others.
         workers = ceil_div(tiles, ceil_div(tiles, available))
         cost = sum(
-            _k_blocks(each.group) * each.n_blocks * max(each.group.tokens, MIN_BLOCK_M * each.m_blocks)
+            _k_blocks(each.group) * each.tiles * max(each.group.tokens // each.m_blocks, MIN_BLOCK_M)
             for each in tilings
         )
         # A group whose K is so long that even a narrow tile is a worker's whole share gets narrow tiles.
+        # The rounding is the device's, so that a list is cut just as a stack of the same sizes is.
         tilings = [
             _tiling(each.position, each.group, ctas, MIN_BLOCK_M)
-            if cost <= workers * MIN_BLOCK_M * _k_blocks(each.group)
+            if 1.2 * cost <= 1.2001 * workers * MIN_BLOCK_M * _k_blocks(each.group)
             else each
             for each in tilings
         ]
@@ -76,12 +83,13 @@ def _k_blocks(group: Group) -> int:
 def _tiling(position: int, group: Group, ctas: int, most_tokens: int) -> Tiling:
     m_blocks = ceil_div(group.tokens, most_tokens)
     block_m = round_up(ceil_div(group.tokens, m_blocks), TOKEN_STEP if m_blocks > 1 else BLOCK_M_STEP)
-    # `take_tokens` in stacked_tiles.cuh gives the reasons for these two rules.
-    if m_blocks > 1 and block_m == MID_ATOM_BLOCK_M and group.tokens <= ATOM_ROWS + MID_ATOM_BLOCK_M:
-        block_m = ATOM_ROWS
     last_start = (m_blocks - 1) * block_m
-    last = MID_ATOM_BLOCK_M if last_start % ATOM_ROWS else round_up(group.tokens - last_start, BLOCK_M_STEP)
-    return Tiling(position, group, m_blocks, n_blocks(group, ctas), block_m, last)
+    last = round_up(group.tokens - last_start, BLOCK_M_STEP)
+    # In a pair, a box cannot run from a split tile's head into its tail: see `is_split` in tile.cuh. The
+    # first tile then takes the head's box too, as a third map would make every build's parameters larger.
+    is_split = last_start % ATOM_ROWS and last != MID_ATOM_BLOCK_M
+    box_tokens = TOKEN_STEP if is_split and ctas > 1 else block_m
+    return Tiling(position, group, m_blocks, n_blocks(group, ctas), block_m, last, box_tokens)
 
 
 def reciprocal(divisor: int) -> tuple[int, int]:

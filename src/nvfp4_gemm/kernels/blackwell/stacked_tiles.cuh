@@ -37,36 +37,28 @@ class Tiles {
     WorkTile work;
     if (!scheduler_.next(work)) return false;
     const Problem& problem = parameters_.problem;
-    const Extent extent = load_extent(problem, work.group);
-    const u32 start = uniform(work.first_token - extent.first_token);
     tile.group = tile.expert = uniform(work.group);
     tile.token_matrix = problem.matrix(tile.expert);
     tile.first_n = uniform(work.first_n);
     tile.n = work.n;
     tile.k = uniform(work.k);
-    take_tokens(tile, start, start + uniform(work.tokens), uniform(extent.tokens));
-    tile.first_token = uniform(extent.first_token) + tile.token_in_group;
+    tile.first_token = uniform(work.first_token);
+    tile.token_in_group = tile.first_token - uniform(load_extent(problem, work.group).first_token);
+    tile.tokens = uniform(work.tokens);
+    tile.block_m = round_up(tile.tokens, kBlockMStep);
+    tile.rereads_weights = uniform(work.rereads_weights);
     tile.first_sf_block = uniform(first_token_sf_block(problem, work.group)) + tile.token_in_group / kAtomRows;
     tile.maps = reinterpret_cast<const TensorMap*>(parameters_.table);
     // The maps have boxes of 16, 32, 48, 64, 128 and 192 tokens, so one or two of them make up any block_m.
-    tile.box_tokens = tile.block_m < 64 ? tile.block_m : min(tile.block_m / 64 * 64, 192);
+    // In a pair, a box cannot run from a split tile's head into its tail.
+    const u32 tallest = kCtas > 1 && tile.is_split() ? kHeadTokens : 192;
+    tile.box_tokens = tile.block_m < 64 ? tile.block_m : min(tile.block_m / 64 * 64, tallest);
     tile.token_map = kFirstTokenMap + (tile.block_m < 64 ? tile.block_m / 16 - 1 : tile.box_tokens / 64 + 2);
-    tile.rest_token_map = kFirstTokenMap + (tile.block_m - tile.box_tokens) / 16 - 1;
+    tile.rest_token_map = kFirstTokenMap + (tile.block_m - 1) % 64 / 16;
     return true;
   }
 
  private:
-  // NVIDIA's code starts SFB in the middle of an atom only for N = 64 and 192. Only a cut at 192 tokens leads there,
-  // and the tile after it is padded to 192. But if a cut at 128 makes neither tile wider than that, it is taken.
-  static __device__ __forceinline__ void take_tokens(Tile& tile, u32 start, u32 end, u32 group_tokens) {
-    const bool moves_cut = group_tokens > MID_ATOM_BLOCK_M && group_tokens <= kAtomRows + MID_ATOM_BLOCK_M;
-    const auto cut = [&](u32 token) { return moves_cut && token == MID_ATOM_BLOCK_M ? kAtomRows : token; };
-    tile.token_in_group = cut(start);
-    tile.tokens = cut(end) - cut(start);
-    tile.block_m = tile.token_in_sf_block() ? MID_ATOM_BLOCK_M : round_up(tile.tokens, kBlockMStep);
-    tile.rereads_weights = tile.tokens < group_tokens;
-  }
-
   // After scale_atoms.cu the sizes are final, because that launches its dependents only after its own wait. The
   // scheduler can then run before the PDL wait, though L1 may still hold stale sizes.
   static __device__ __forceinline__ const Problem& with_final_sizes(const Problem& problem) {
