@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint cubins
+.PHONY: demo test test-slow test-vllm lint cubins
 
 demo: .venv/installed
 	$(BIN)/nvfp4-gemm demo
@@ -12,6 +12,9 @@ test: .venv/installed
 
 test-slow: .venv-slow/installed
 	.venv-slow/bin/pytest -n 2 --dist worksteal -m '(slow or gpu) and not exhaustive'
+
+test-vllm: .venv-slow/has-vllm
+	.venv-slow/bin/pytest tests/vllm_plugin
 
 # One tool's failure does not hide another's.
 lint: .venv/installed
@@ -27,6 +30,11 @@ cubins: .venv/installed
 .venv-slow/installed: EXTRAS := dev,slow
 .venv/installed .venv-slow/installed: %/installed: pyproject.toml | %/bin/pip
 	$*/bin/pip install --quiet --disable-pip-version-check --editable '.[$(EXTRAS)]'
+	touch $@
+
+# vLLM's whole list of dependencies takes many gigabytes, and another torch.
+.venv-slow/has-vllm: tests/vllm_plugin/requirements.txt .venv-slow/installed
+	.venv-slow/bin/pip install --quiet --disable-pip-version-check --no-deps --no-compile --requirement $<
 	touch $@
 
 .venv/bin/pip .venv-slow/bin/pip: %/bin/pip:

@@ -16,8 +16,8 @@ from nvfp4_gemm import Simulator
 from nvfp4_gemm.kernels.builds import VARIANTS
 from nvfp4_gemm.runtime.driver import why_no_gpu
 
-# The stress run needs the GPU to itself, so it is collected only when it is named.
-collect_ignore = ["stress"]
+# The stress run needs the GPU to itself, and vLLM a process. So each is collected only when it is named.
+collect_ignore = ["stress", "vllm_plugin"]
 
 # CI has no GPU, and may lack the third-party kernels that calibrate the simulator or the triton that
 # compiles two of them. A page can also say that one of its examples is not run.
