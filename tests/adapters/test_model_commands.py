@@ -119,7 +119,7 @@ def test_the_benchmarks_contenders_run_the_same_model(tmp_path, monkeypatch):
 
 def test_the_benchmarks_table_compares_with_the_faster_peer():
     report = timed_report()
-    rates = {"ours": (1200.0, 1500.0, 9000.0), "slow": (500.0,), "fast": (1000.0,)}
+    rates = {"ours": (1200.0, 1500.0, 900.0), "slow": (500.0,), "fast": (1000.0,)}
     report.model = [ModelTiming("batch 1", name, name == "ours", each, 0) for name, each in rates.items()]
     report.model_memory = ModelMemory(2_000_000_000, 2_100_000_000)
     assert re.search(r"batch 1 +ours +1,500 +1\.50 +0\n(.*\n){2}.* 1\.05 times as much", render(report))

@@ -4,7 +4,7 @@ from nvfp4_gemm.benchmark.contenders import Request
 from nvfp4_gemm.benchmark.results import Progress
 from nvfp4_gemm.runtime.device import Device
 
-ROUNDS = 7
+ROUNDS = 20
 
 
 def run(request: Request, device: Device, progress: Progress) -> None:

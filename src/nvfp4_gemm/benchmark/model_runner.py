@@ -24,7 +24,7 @@ SIZES = {
     "num_key_value_heads": 4,
     "head_dim": 128,
 }
-PROMPT_TOKENS, UNTIMED_STEPS = 64, 4
+PROMPT_TOKENS, UNTIMED_STEPS, CACHE_TOKENS = 64, 3, 128
 OURS = "nvfp4-gemm"
 # transformers' implementations of experts that need no other package.
 PEERS = ("grouped_mm", "batched_mm")
@@ -80,6 +80,7 @@ class Runner:
     def __init__(self, folder: Path, contender: str, device: Any = None) -> None:
         transformers.logging.disable_progress_bar()
         self.model = load_model(folder, device, dequantize=contender != OURS)
+        self._caches: dict[Case, Any] = {}
         if contender != OURS:
             # `generate` swaps `grouped_mm` for `batched_mm` unless it goes by another name. Prompts always
             # take `grouped_mm`, because `batched_mm` copies an expert's weights for each of its tokens.
@@ -99,11 +100,11 @@ class Runner:
     def tokens_per_second(self, case: Case) -> float:
         prompts, times = self._prompts(case.batch, case.prompt_tokens), []
         if not case.steps:
-            start = self._now()
-            self.model(prompts, logits_to_keep=1)
+            for _ in range(2):  # the first follows another contender's turn
+                start = self._now()
+                self.model(prompts, logits_to_keep=1)
             return prompts.numel() / (self._now() - start)
 
-        # The prefill is not timed, nor are the first steps, in which torch records the graph for a new cache.
         def note_time(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             if ids.shape[1] - case.prompt_tokens in (UNTIMED_STEPS, UNTIMED_STEPS + case.steps):
                 times.append(self._now())
@@ -114,10 +115,16 @@ class Runner:
             attention_mask=torch.ones_like(prompts),
             max_new_tokens=UNTIMED_STEPS + case.steps + 1,
             logits_processor=[note_time],
-            cache_implementation="static" if case.is_compiled else "dynamic",
+            past_key_values=self._static_cache(case) if case.is_compiled else None,
         )
         start, end = times
         return case.batch * case.steps / (end - start)
+
+    def _static_cache(self, case: Case) -> Any:
+        """For a new one, torch would record its graph again."""
+        cache = self._caches.setdefault(case, transformers.StaticCache(self.model.config, CACHE_TOKENS))
+        cache.reset()
+        return cache
 
     def _prompts(self, batch: int, tokens: int) -> torch.Tensor:
         random = torch.Generator().manual_seed(0)

@@ -24,10 +24,10 @@ from nvfp4_gemm.benchmark.problems import WrongResultError
 from nvfp4_gemm.benchmark.results import ModelMemory, ModelTiming, Progress
 
 CASES = (
-    Case("static cache, batch 1", 1, 128, is_compiled=True),
-    Case("static cache, batch 32", 32, 64, is_compiled=True),
-    Case("eager, batch 1", 1, 16),
-    Case("eager, batch 32", 32, 16),
+    Case("static cache, batch 1", 1, 32, is_compiled=True),
+    Case("static cache, batch 32", 32, 16, is_compiled=True),
+    Case("eager, batch 1", 1, 6),
+    Case("eager, batch 32", 32, 6),
     Case("prefill of 2,048", 1, 0, prompt_tokens=2048),
 )
 # bfloat16's rounding can change a token's experts, so the median token's logits are compared.
@@ -35,8 +35,9 @@ _MOST_ERROR = 0.03
 _METHOD = (
     f"A random Qwen3-MoE with {SIZES}, in W4A16, beside the same weights in bfloat16. Greedy `generate` "
     f"follows a prompt of {PROMPT_TOKENS} tokens, and only its decoding steps are timed, on the host's "
-    "clock. With a static cache it compiles them into a CUDA graph. Contenders take turns, and the median "
-    "is reported. Memory is the fall in the driver's free memory across load_model."
+    "clock. With a static cache it compiles them into a CUDA graph. Contenders take short turns. Most of a "
+    "step is the host's time, which other work on the machine can double, so each one's fastest turn is "
+    "reported. Memory is the fall in the driver's free memory across load_model."
 )
 
 _runner = functools.cache(Runner)
@@ -102,7 +103,7 @@ def _time(folder: Path, case: Case, contender: str) -> float:
 
 
 def _warm_up(folder: Path, case: Case, contender: str) -> None:
-    """The second run has a new cache, for which torch may compile again."""
+    """The second run finds the cache in use, for which torch may compile again."""
     for _ in range(2):
         _time(folder, case, contender)
 

@@ -204,8 +204,8 @@ def _quantizer(report: Report) -> list[str]:
 
 
 def _whole_model(report: Report) -> list[str]:
-    rates = {each: statistics.median(each.tokens_per_second) for each in report.model}
-    rows = [["Whole model", "", "tokens/s", "x best peer", "graph breaks"]]
+    rates = {each: max(each.tokens_per_second) for each in report.model}
+    rows = [["Whole model, fastest round", "", "tokens/s", "x best peer", "graph breaks"]]
     for each, rate in rates.items():
         peers = [rates[other] for other in rates if other.case == each.case and not other.is_ours]
         ratio = f"{rate / max(peers):.2f}" if each.is_ours and peers else ""

@@ -103,6 +103,8 @@ class CudaDevice(Device):
             weakref.WeakValueDictionary()
         )
         self._loading = threading.Lock()
+        # A model's layers share a plan, and its activations come back to the same few addresses.
+        self._tensor_map = functools.lru_cache(maxsize=256)(encode_tensor_map)
 
     @property
     def untested(self) -> str | None:  # type: ignore[override]
@@ -240,7 +242,7 @@ class CudaDevice(Device):
         return data
 
     def encode_tensor_map(self, spec: TensorMapSpec) -> bytes:
-        return encode_tensor_map(spec)
+        return self._tensor_map(spec)
 
     def load(self, variant: Variant) -> Kernel:
         kernel = self._kernels.get(variant)
