@@ -1,5 +1,6 @@
 """`nvfp4-gemm generate`, the whole-model benchmark's parts and the Granite example, on tiny models."""
 
+import functools
 import re
 import runpy
 import shutil
@@ -20,10 +21,12 @@ from nvfp4_gemm.benchmark.problems import WrongResultError
 from nvfp4_gemm.benchmark.results import ModelMemory, ModelTiming
 from nvfp4_gemm.benchmark.table import render
 from nvfp4_gemm.cli import main
+from nvfp4_gemm.transformers import load_model
 
 pytestmark = pytest.mark.slow
 
-EXAMPLE = Path(__file__).parents[2] / "examples/granite_model.py"
+ROOT = Path(__file__).parents[2]
+EXAMPLE = ROOT / "examples/granite_model.py"
 
 
 def save_tokenizer(folder):
@@ -70,6 +73,7 @@ def test_generate_says_what_it_lacks(folder, tmp_path, capsys, monkeypatch):
         return capsys.readouterr().err
 
     save_tokenizer(folder)
+    assert "there is no such folder" in refusal(tmp_path / "mistyped", "Hi")
     assert "PROMPT has no tokens" in refusal(folder, "", "--raw")
     shutil.copytree(
         folder, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("tokenizer*", "*.jinja")
@@ -79,6 +83,19 @@ def test_generate_says_what_it_lacks(folder, tmp_path, capsys, monkeypatch):
     assert "With --dequantize" in refusal(folder, "Hi")
     monkeypatch.setitem(sys.modules, "nvfp4_gemm.transformers.generation", None)
     assert "pip install 'nvfp4-gemm[transformers]'" in refusal(folder, "Hi")
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/transformers.md"])
+def test_the_manuals_example(page, folder, tmp_path, monkeypatch):
+    save_tokenizer(shutil.copytree(folder, tmp_path / "Qwen3-30B-A3B-NVFP4"))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        "nvfp4_gemm.transformers.load_model", functools.partial(load_model, device="cpu", dequantize=True)
+    )
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    (example,) = (each for each in examples if "load_model" in each)
+    exec(example, names := {"prompt_ids": torch.tensor([[5, 81, 17]])})
+    assert names["ids"].shape[1] > 3
 
 
 def test_the_granite_example(tmp_path, capsys, monkeypatch):

@@ -48,9 +48,10 @@ def run(args: argparse.Namespace) -> int:
         device, prompt_tokens, seconds = generate(
             args.model, args.prompt, args.max_new_tokens, args.raw, **options
         )
-    except NoGpuError:
+    except NoGpuError as error:
+        cause = error.reason.partition(". ")[0]  # the remedies after it are for Python
         raise RuntimeError(
-            "There is no GPU that can be used. With --dequantize, the model runs on the CPU."
+            f"No GPU can be used: {cause}. With --dequantize, the model runs on the CPU."
         ) from None
     where = f"the {args.simulate} simulator" if args.simulate else device + ", dequantized" * args.dequantize
     summary = f"On {where}: the first token took {seconds[0]:.2f} s after a prompt of {prompt_tokens}"

@@ -1,12 +1,11 @@
 """Streams a model's answer to standard output, for `nvfp4-gemm generate`."""
 
-import os
 import time
 from typing import Any, NamedTuple
 
 import transformers
 
-from nvfp4_gemm.transformers.loading import load_model
+from nvfp4_gemm.transformers.loading import folder_or_name, load_model
 
 
 class Generation(NamedTuple):
@@ -28,7 +27,7 @@ class _TimingStreamer(transformers.TextStreamer):
 def generate(path: str, prompt: str, max_new_tokens: int, is_raw: bool, **options: Any) -> Generation:
     """`options` go to `load_model`. Sampling follows the model's generation_config.json."""
     # A missing tokenizer is found before the weights are read.
-    tokenizer = transformers.AutoTokenizer.from_pretrained(os.path.expanduser(path))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder_or_name(path))
     if tokenizer.chat_template and not is_raw:
         messages = [{"role": "user", "content": prompt}]
         inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from nvfp4_gemm.transformers.dequantizing import Dequantizer
 from nvfp4_gemm.transformers.modules import Replacer
 from nvfp4_gemm.transformers.quantizer import Loading, Nvfp4GemmConfig
 
+_MODEL_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _HALF_TYPES = (torch.bfloat16, torch.float16)
 _HUB_KEYWORDS = (
     "cache_dir",
@@ -88,7 +90,7 @@ def load_model(
             if value is not None:
                 raise ValueError(f"{name} is for our kernels, which dequantize=True does not use. Omit one.")
 
-    path = os.path.expanduser(path)
+    path = folder_or_name(path)
     hub = {name: keywords.pop(name) for name in _HUB_KEYWORDS if name in keywords}
     dtype = keywords.pop("dtype", None) or keywords.pop("torch_dtype", None) or "auto"
     wants_report = keywords.pop("output_loading_info", False)
@@ -122,6 +124,16 @@ def load_model(
     if dequantize:
         model.hf_quantizer.remove_quantization_config(model)
     return (model, report) if wants_report else model
+
+
+def folder_or_name(path: str | os.PathLike[str]) -> str:
+    """transformers would take a mistyped folder for a model's name, and complain of its form."""
+    path = os.path.expanduser(path)
+    if not os.path.isdir(path) and (os.path.lexists(path) or not _MODEL_NAME.fullmatch(path)):
+        raise CheckpointError(
+            f"{path}: there is no such folder. Give the model's folder, or its name on Hugging Face."
+        )
+    return path
 
 
 def _device(device: Any, dequantize: bool, keywords: dict[str, Any]) -> Any:
