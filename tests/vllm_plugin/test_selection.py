@@ -14,6 +14,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import ReplicatedLinear, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.modelopt import ModelOptMixedPrecisionConfig
+from vllm.plugins import load_general_plugins
 from vllm_plugin.layers import PLACE, PREFIX, as_rank, each_format, new_experts, quant_config
 
 import nvfp4_gemm.vllm
@@ -23,6 +24,7 @@ from nvfp4_gemm.vllm import methods, selection
 @pytest.fixture
 def warnings():
     """The plugin's warnings, as if nothing had been logged before."""
+    load_general_plugins()
     lines, handler = [], logging.Handler(logging.WARNING)
     handler.emit = lambda record: lines.append(record.getMessage())
     logger._print_warning_once.cache_clear()
@@ -63,8 +65,10 @@ def test_only_a_known_vllm_is_touched(release, is_known, warnings):
     with mock.patch("nvfp4_gemm.vllm.version", return_value=release), mock.patch.object(selection, "install"):
         nvfp4_gemm.vllm.register()
         assert selection.install.called == is_known
-    expected = f"nvfp4-gemm steps aside: it knows vLLM 0.36, and this is {release}."
-    assert warnings == ([] if is_known else [expected])
+    (line,) = warnings
+    assert (
+        "is switched on" if is_known else f"steps aside: it knows vLLM 0.36, and this is {release}"
+    ) in line
 
 
 def test_compiled_models_are_cached_apart_from_those_without_the_plugin():

@@ -33,4 +33,5 @@ def register() -> None:
     # vLLM keys its compiled models on the variables in this table, and passes them on to Ray's workers.
     envs.environment_variables[_SWITCH] = lambda: setting
     selection.install()
-    _logger.info("nvfp4-gemm is switched on, for NVFP4 layers only.")
+    # vLLM may not have set up its logging yet, and until then only warnings are printed.
+    _logger.warning("nvfp4-gemm is switched on, and leaves all but NVFP4 layers to vLLM.")
