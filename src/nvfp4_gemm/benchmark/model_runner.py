@@ -46,32 +46,43 @@ def write_checkpoint(folder: Path) -> int:
             name: each.shape for name, each in transformers.Qwen3MoeForCausalLM(config).state_dict().items()
         }
     torch.manual_seed(0)
-    tensors = {}
+    shards: dict[str, dict[str, torch.Tensor]] = {}
+    made: dict[str, dict[str, torch.Tensor]] = {}
 
-    def add_matrices(names: list[str], n: int, k: int) -> None:
-        words = torch.empty(len(names), n, k // 16, dtype=torch.int64).random_(-(2**63), None)
-        scales = torch.randint(0x30, 0x40, words.shape, dtype=torch.uint8).view(torch.float8_e4m3fn)
-        for name, data, block_scales in zip(names, words.view(torch.uint8), scales, strict=True):
-            tensors[f"{name}.weight"], tensors[f"{name}.weight_scale"] = data.clone(), block_scales.clone()
-            tensors[f"{name}.weight_scale_2"] = torch.tensor(0.006)
+    def matrix(module: str, n: int, k: int) -> dict[str, torch.Tensor]:
+        """Every layer gets the same values, which saves time. Each still has its own memory and router."""
+        if (role := module.split(".", 3)[3]) not in made:
+            words = torch.empty(n, k // 16, dtype=torch.int64).random_(-(2**63), None)
+            scales = torch.randint(0x30, 0x40, words.shape, dtype=torch.uint8).view(torch.float8_e4m3fn)
+            made[role] = {
+                "weight": words.view(torch.uint8),
+                "weight_scale": scales,
+                "weight_scale_2": torch.tensor(0.006),
+            }
+        return {f"{module}.{key}": tensor for key, tensor in made[role].items()}
 
     for name, shape in shapes.items():
         module, _, last = name.rpartition(".")
+        layer = name.split(".")[2] if ".layers." in name else "rest"
+        tensors = shards.setdefault(f"model-{layer}.safetensors", {})
         if module.endswith("experts"):
-            parts = last.removesuffix("_proj").split("_")
-            names = [f"{module}.{expert}.{part}_proj" for expert in range(shape[0]) for part in parts]
-            add_matrices(names, shape[1] // len(parts), shape[2])
+            for part in (parts := last.removesuffix("_proj").split("_")):
+                for expert in range(shape[0]):
+                    tensors |= matrix(f"{module}.{expert}.{part}_proj", shape[1] // len(parts), shape[2])
         elif module.endswith("_proj"):
-            add_matrices([module], *shape)
+            tensors |= matrix(module, *shape)
         elif "norm" in module:
             tensors[name] = torch.ones(shape, dtype=torch.bfloat16)
         else:
             # Large embeddings keep tokens unlike each other, so that they choose different experts.
             tensors[name] = torch.randn(shape).mul_(4 if "embed" in module else 0.02).bfloat16()
     config.save_pretrained(folder)
+    index = {"metadata": {}, "weight_map": {name: file for file in shards for name in shards[file]}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "W4A16_NVFP4"}}))
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    return (folder / "model.safetensors").stat().st_size
+    for file, tensors in shards.items():
+        save_file(tensors, folder / file, {"format": "pt"})
+    return sum((folder / file).stat().st_size for file in shards)
 
 
 class Runner:

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -78,11 +79,16 @@ def run(rounds: int, with_peers: bool, progress: Progress) -> None:
                     calls[entry] = functools.partial(_time, folder, *entry)
 
         progress.say("whole model: timing")
-        samples = zip(*([call() for call in calls.values()] for _ in range(rounds)), strict=True)
-        for (case, name), rates in zip(calls, samples, strict=True):
+        timings = []
+        for case, name in calls:
             breaks = workers[case, name].submit(_graph_breaks).result() if case.is_compiled else None
             label = name if name == OURS else f"bfloat16, {name}"
-            report.model.append(ModelTiming(case.name, label, name == OURS, rates, breaks))
+            timings.append(ModelTiming(case.name, label, name == OURS, (), breaks))
+        for _ in range(rounds):  # the report holds every whole round, in case the run is interrupted
+            report.model = timings = [
+                replace(each, tokens_per_second=(*each.tokens_per_second, call()))
+                for each, call in zip(timings, calls.values(), strict=True)
+            ]
 
 
 def _memory(folder: Path, checkpoint_bytes: int) -> ModelMemory:
