@@ -32,10 +32,10 @@ def test_a_declaration_is_consistent(kernel):
 
 
 def test_forced_builds_have_names_of_their_own():
-    builds = forced_builds("hopper", is_prepared=True)
+    builds = forced_builds("hopper")
     assert [kernel_named(name).name for name in builds] == ["hopper (wide build)", "hopper (narrow build)"]
     assert forced_builds("hopper", is_prepared=False) == ["hopper"]
-    assert forced_builds("portable", is_prepared=True) == ["portable"]
+    assert forced_builds("portable") == ["portable"]
 
 
 def test_a_cluster_needs_its_sms():

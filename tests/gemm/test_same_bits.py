@@ -54,10 +54,7 @@ def test_prepared_weights_and_another_form(usual, kernel, device):
 def test_both_builds_of_hopper(activation_type):
     """The token counts choose between them."""
     case, way = replace(CASE, activation_type=activation_type), Way(Form.OFFSETS, True)
-    wide, narrow = (
-        results(build, simulator_for("hopper"), way, case)
-        for build in forced_builds("hopper", is_prepared=True)
-    )
+    wide, narrow = (results(build, simulator_for("hopper"), way, case) for build in forced_builds("hopper"))
     assert_equal(narrow, wide)
 
 

@@ -70,17 +70,17 @@ def test_200_runs_give_the_same_bits(name, is_prepared, kernel, gpu):
 @pytest.mark.parametrize("dtype", ["nvfp4", "float16", "bfloat16"])
 def test_a_kernels_builds_give_the_same_bits(dtype, kernel, gpu):
     """The token counts choose between them, and a row's bits may not depend on those."""
-    builds = forced_builds(kernel, is_prepared=True)
-    if len(builds) == 1:
-        pytest.skip(f"{kernel} has one build for prepared weights")
     case = Case("", (150, 33, 1, 250), 520, 7248, "full range", activation_type=dtype, out_type="float32")
-    call, results = PlacedCall(case, Way(Form.OFFSETS, True), gpu), []
-    for build in builds:
-        call.poison()
-        call.run(kernel=build)
-        verify(call)
-        results.append(np.concatenate(call.results()))
-    assert_equal(*results)
+    results = []
+    for way in Way(Form.OFFSETS, True), Way(Form.LISTED, True), Way(Form.LISTED, False):
+        call = PlacedCall(case, way, gpu)
+        for build in forced_builds(kernel):
+            call.poison()
+            call.run(kernel=build)
+            verify(call)
+            results.append(np.concatenate(call.results()))
+    for other in results[1:]:
+        assert_equal(other, results[0])
 
 
 def test_the_simulator_gives_the_bits_of_the_gpu(kernel, gpu):

@@ -19,7 +19,7 @@ from nvfp4_gemm.runtime.device import Device
 def run_layer_case(case: LayerCase, way: LayerWay, kernel: str, device: Device) -> None:
     """Raise `MismatchError` unless a layer on this kernel gets the case right."""
     numbers = numbers_of(case, way)
-    for build in forced_builds(kernel, is_prepared=True):
+    for build in forced_builds(kernel):
         try:
             _run(case, numbers, build, device)
         except MismatchError as error:

@@ -27,7 +27,7 @@ _SMALL_L2_BYTES = 192 * 1024
 def run_case(case: Case, way: Way, kernel: str, device: Device) -> None:
     """Raise `MismatchError` unless the kernel gets the case right."""
     call = PlacedCall(case, way, device)
-    for turn, build in enumerate(forced_builds(kernel, way.is_prepared)):
+    for turn, build in enumerate(forced_builds(kernel)):
         with checking_results():
             plan = call.plan(kernel=build)
         for run in range(case.runs):

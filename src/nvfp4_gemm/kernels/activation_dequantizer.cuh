@@ -21,7 +21,8 @@ class ActivationDequantizer {
  public:
   template <u32 kKTiles>
   struct Batch {
-    u32 codes[kKTiles], scale_bytes[kKTiles];
+    uint2 codes[kKTiles];  // the second is needed only to permute k
+    u32 scale_bytes[kKTiles];
   };
 
   // Whole warps construct it. That reads the table but no operand, so it may come before the PDL wait.
@@ -42,7 +43,7 @@ class ActivationDequantizer {
     token_ = m_block * kUnitTokens + threadIdx.x / kWordsPerKTile % kUnitTokens;
 
     const PackedTokens source(problem, record, matrix_);
-    data_ = u64(source.data(token_, 0) + word);
+    data_ = u64(source.data(token_, 0) + (PERMUTES_K ? word & ~1 : word));
     scales_ = u64(source.scales(token_, 0) + word / 2);
     scale_step_ = opaque(source.scale_step());
     const u64 row = record.first_dequantized_row + u64(matrix_ * k_tiles_) * tokens_ + token_;
@@ -74,7 +75,8 @@ class ActivationDequantizer {
     const i32 count = min(end, real_k_tiles_) - first;
 #pragma unroll
     for (i32 i = 0; i < i32(kKTiles); ++i, scale = opaque(scale + scale_step_)) {
-      batch.codes[i] = i < count ? data[i * kWordsPerKTile] : 0;
+      const u32* words = data + i * kWordsPerKTile;
+      batch.codes[i] = i >= count ? uint2{} : PERMUTES_K ? *reinterpret_cast<const uint2*>(words) : uint2{*words};
       batch.scale_bytes[i] = i < count ? *global_pointer<const u8>(scale) : 0;
     }
     return batch;
@@ -87,7 +89,10 @@ class ActivationDequantizer {
 #pragma unroll
     for (u32 i = 0; i < kKTiles; ++i, out += k_tile_bytes) {
       if (i == 4 && first + i >= end) break;
-      store_global_if(first + i < end, out, dequantize_to_float16(batch.codes[i], batch.scale_bytes[i]));
+      const uint4 values = PERMUTES_K ? Float16Dequantizer::permuted_activations(batch.codes[i], threadIdx.x % 2)
+                                      : Float16Dequantizer::packed_values(batch.codes[i].x);
+      const u32 scale = repeat_half<0>(Float16Dequantizer::packed_scales(batch.scale_bytes[i]));
+      store_global_if(first + i < end, out, restore_float16(values, scale));
     }
   }
 

@@ -75,7 +75,7 @@ def plans_of_every_build(
     activation_type = "nvfp4" if layer.quantizes else dtype
     unsplit = layer._replace(is_batch_invariant=True)
     for kernel in [layer.kernel] if layer.kernel else default_kernels(facts, activation_type):
-        for build in dict.fromkeys([*forced_builds(kernel, is_prepared=True), kernel]):
+        for build in dict.fromkeys([*forced_builds(kernel), kernel]):
             yield plan_contiguous(unsplit._replace(kernel=build), dtype, 1, facts), build == kernel
         if kernel == SPLITTING_KERNEL and not layer.is_batch_invariant:
             yield plan_contiguous(layer._replace(kernel=SPLIT_K_BUILD), dtype, 1, facts), True

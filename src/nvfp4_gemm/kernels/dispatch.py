@@ -21,10 +21,9 @@ def kernel_named(name: str) -> GemmKernel:
     raise ValueError(f"kernel={name!r} is unknown. Use one of {', '.join(KERNELS)}, or omit it.")
 
 
-def forced_builds(name: str, is_prepared: bool) -> list[str]:
+def forced_builds(name: str) -> list[str]:
     """Return private names that take a problem through each build that the kernel chooses between."""
-    builds = kernel_named(name).forced_builds
-    return [build.name for build in builds] if builds and is_prepared else [name]
+    return [build.name for build in kernel_named(name).forced_builds] or [name]
 
 
 def prepared_layout(facts: DeviceFacts) -> str:

@@ -11,8 +11,16 @@ struct PackedKTile {
 
   __device__ __forceinline__ uint4 dequantize(u32 word) const {
     const u32 scales = Float16Dequantizer::packed_scales(half_of(scale_bytes, word / 4));
-    return restore_float16(Float16Dequantizer::packed_values(codes[word]),
-                           word / 2 % 2 ? repeat_half<1>(scales) : repeat_half<0>(scales));
+    const uint4 values = PERMUTES_K
+                             ? Float16Dequantizer::permuted_activations({codes[word & ~1], codes[word | 1]}, word % 2)
+                             : Float16Dequantizer::packed_values(codes[word]);
+    return restore_float16(values, word / 2 % 2 ? repeat_half<1>(scales) : repeat_half<0>(scales));
+  }
+
+  // Writes a row of 128 bytes in the 128-byte swizzle. `first_word` is where that puts the row's first 16.
+  __device__ __forceinline__ void dequantize_to_swizzled(u32 first_word) const {
+#pragma unroll
+    for (u32 word = 0; word < kWordsPerKTile; ++word) st_shared_v4(first_word ^ word * 16, dequantize(word));
   }
 };
 

@@ -69,9 +69,10 @@ class Scheduler {
     tile_budget_ = 1.2f * __fdividef(estimate.x, workers);
 
     u32 max_cost = 0;
+    window_group_ = first - 32;
 #pragma unroll 1
     for (u32 group = first; group < end; group += 32) {
-      move_window(group, window_end_);
+      move_window(false);
       if (own_.tiles) max_cost = max(max_cost, own_.tile_cost);
     }
     max_cost = __reduce_max_sync(kAllLanes, max_cost);
@@ -189,15 +190,16 @@ class Scheduler {
     return {block_m, n_blocks, m_blocks * n_blocks, cost_of(block_m, extent.k), k_split_step(last_block_m)};
   }
 
-  __device__ __forceinline__ void move_window(u32 first_group, Totals before) {
-    window_group_ = first_group;
-    window_start_ = before;
-    extent_ = lane_extent(first_group);
+  // Moves to the next 32 groups, or to the ones before.
+  __device__ __forceinline__ void move_window(bool goes_back) {
+    window_group_ += goes_back ? -32 : 32;
+    extent_ = lane_extent(window_group_);
     own_ = tile_group(extent_);
     const Totals own{own_.tiles, own_.tiles * own_.tile_cost};
-    before_own_ = exclusive_sum(own, before);
-    window_end_ = {before.tiles + __reduce_add_sync(kAllLanes, own.tiles),
-                   before.cost + __reduce_add_sync(kAllLanes, own.cost)};
+    const Totals all{__reduce_add_sync(kAllLanes, own.tiles), __reduce_add_sync(kAllLanes, own.cost)};
+    window_start_ = goes_back ? Totals{window_start_.tiles - all.tiles, window_start_.cost - all.cost} : window_end_;
+    window_end_ = {window_start_.tiles + all.tiles, window_start_.cost + all.cost};
+    before_own_ = exclusive_sum(own, window_start_);
   }
 
   static __device__ __forceinline__ Totals exclusive_sum(Totals own, Totals base) {
@@ -212,7 +214,8 @@ class Scheduler {
     const uint4 totals = lane_index() < storage.kWarps ? storage.run_totals[lane_index()] : uint4{};
     before_run_ = exclusive_sum({totals.x, totals.y}, {});
     total_ = {__reduce_add_sync(kAllLanes, totals.x), __reduce_add_sync(kAllLanes, totals.y)};
-    window_start_ = window_end_ = {};  // the window's totals left out the earlier runs
+    window_group_ = -32;  // the window's totals left out the earlier runs
+    window_start_ = window_end_ = {};
     return __reduce_max_sync(kAllLanes, totals.z);
   }
 
@@ -221,13 +224,18 @@ class Scheduler {
   __device__ __forceinline__ u32 find(u32 target) {
     if (target < window_start_.*kAxis || target >= window_end_.*kAxis) {
       const u32 run = last_lane_where(before_run_.*kAxis <= target);
-      u32 group = run * run_groups_;
-      window_end_ = {__shfl_sync(kAllLanes, before_run_.tiles, run), __shfl_sync(kAllLanes, before_run_.cost, run)};
+      // Within a run it steps from where it is, so that a walk over all tiles takes linear time.
+      if (window_group_ - run * run_groups_ >= run_groups_) {
+        window_group_ = run * run_groups_ - 32;
+        window_end_ = {__shfl_sync(kAllLanes, before_run_.tiles, run), __shfl_sync(kAllLanes, before_run_.cost, run)};
+        window_start_ = {};
+      }
+      const bool goes_back = target < window_start_.*kAxis;
 #pragma unroll 1
       do {
-        move_window(group, window_end_);
-        group += 32;
-      } while (target >= window_end_.*kAxis && group < problem_.group_count);
+        move_window(goes_back);
+      } while (goes_back ? target < window_start_.*kAxis
+                         : target >= window_end_.*kAxis && window_group_ + 32 < problem_.group_count);
     }
     return last_lane_where(before_own_.*kAxis <= target);
   }

@@ -100,7 +100,7 @@ class FunctionalMoE(Functional):
         activation_type = "nvfp4" if layer.quantizes else name
         with device.queue(None) as stream:
             for kernel in [layer.kernel] if layer.kernel else default_kernels(device.facts, activation_type):
-                for build in forced_builds(kernel, is_prepared=True):
+                for build in forced_builds(kernel):
                     for launch in _dense_plan(
                         layer._replace(kernel=build), name, 1, 1, device.facts
                     ).launches:

@@ -1,6 +1,7 @@
 """What a GEMM kernel declares about itself. kernels/dispatch.py chooses among kernels by this alone."""
 
 from collections.abc import Callable
+from enum import Flag, auto
 from typing import NamedTuple
 
 from nvfp4_gemm.compiler.variant import Variant
@@ -23,6 +24,15 @@ W4A4 = (Formats("nvfp4"),)
 W4A16 = (Formats("float16"), Formats("bfloat16"))
 
 
+class Fusion(Flag):
+    """The work of a MoE layer's passes that a GEMM can take on."""
+
+    NONE = 0
+    AMAX = auto()  # it fills in `FusedActivation.amax`
+    GATHER = auto()  # it takes `Problem.source_rows`
+    SORT = auto()  # it takes `Problem.unsorted`
+
+
 def always(problem: Problem, facts: DeviceFacts) -> bool:
     return True
 
@@ -42,9 +52,8 @@ class GemmKernel(NamedTuple):
     cluster: int = 1  # the SMs that share a tile
     # Whether it should be the default for a problem, rather than the next kernel that can run it.
     suits: Callable[[Problem, DeviceFacts], bool] = always
-    # Whether it would fill in `FusedActivation.amax` for a problem.
-    finds_amax: Callable[[Problem, DeviceFacts], bool] = lambda problem, facts: False
-    # If `plan` chooses between builds for prepared weights: a copy of the kernel that always takes each one,
+    fusions: Callable[[Problem, DeviceFacts], Fusion] = lambda problem, facts: Fusion.NONE
+    # If `plan` chooses between builds: a copy of the kernel that takes each one wherever it can,
     # so that small checks reach them all.
     forced_builds: tuple["GemmKernel", ...] = ()
 

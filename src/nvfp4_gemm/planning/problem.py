@@ -11,10 +11,13 @@ TILE_K = 64  # values under one atom of blocked scales
 BLOCK_K = 256  # values in a 128-byte row of packed data
 ATOM_ROWS = 128
 GATE_ROWS = 8  # gated weights have so many gate rows, then as many up rows, and so on
+MOST_UNSORTED_PAIRS = 32  # one for each lane of a warp
 ATOM_BYTES = ATOM_ROWS * TILE_K // SCALE_K
 
 # In the order of the kernels' ElementType.
 FLOAT_TYPES = {"float16": 2, "bfloat16": 2, "float32": 4}
+
+PRECISIONS = ("exact", "fp8")
 
 # A number that the host knows, or float32 in memory: one in all, or one for each expert.
 Scalar = float | View
@@ -87,7 +90,7 @@ class FusedActivation(NamedTuple):
 
     With `up_global_scales`, a dense float32 for each expert, weights and bias alternate between gate and up
     by `GATE_ROWS`, the weights' own global scale is the gate's, and the output has half as many columns.
-    A kernel that `finds_amax` raises each expert's float32 in `amax` to its largest finite magnitude.
+    A kernel with `Fusion.AMAX` raises each expert's float32 in `amax` to its largest finite magnitude.
     """
 
     # These are the fields of `Activation`.
@@ -103,6 +106,14 @@ class FusedActivation(NamedTuple):
     amax: View | None = None
 
 
+class Unsorted(NamedTuple):
+    """A layer's choices of experts, in place of offsets. Each pair of a token and a slot has a row of the output."""
+
+    ids: View  # dense `[tokens, top_k]`, at most `MOST_UNSORTED_PAIRS` in all
+    experts: range
+    pairs_per_row: int  # of the activations
+
+
 class Problem(NamedTuple):
     form: Form
     groups: tuple[Group, ...]
@@ -111,6 +122,9 @@ class Problem(NamedTuple):
     kernel: str | None
     activation: FusedActivation | None = None
     is_settled: bool = False  # the sizes and the weights are final before the launch ahead of this one begins
+    source_rows: View | None = None  # for each token, its row of the 16-bit activations
+    unsorted: Unsorted | None = None
+    precision: str = "exact"
 
     @property
     def group_count(self) -> int:

@@ -56,6 +56,14 @@ ACTIVATION = {
     "activation.amax_stride": "I",
     "activation.amax": "P",
 }
+# The struct in kernels/moe/routing.cuh.
+ROUTING = {
+    **dict.fromkeys(("routing.ids", "routing.weights", "routing.offsets", "routing.ranks"), "P"),
+    **{
+        f"routing.{name}": "I"
+        for name in ("tokens", "top_k", "first_expert", "experts", "id_bytes", "weight_type")
+    },
+}
 
 Fields = dict[str, Any]
 
@@ -90,17 +98,29 @@ def problem_fields(problem: Problem) -> Fields:
         "is_settled": problem.is_settled,
         "out_type": type_code(problem.out_type),
     }
-    if problem.sizes is None:
+    if problem.form == Form.LISTED:
         return fields
+    if problem.sizes is not None:
+        fields |= {"sizes": problem.sizes.address, "size_stride": problem.sizes.strides[0]}
     (group,) = problem.groups
     assert group.out is not None
     if problem.activation is not None:
         fields |= _activation_fields(problem.activation)
     return fields | {
-        "sizes": problem.sizes.address,
-        "size_stride": problem.sizes.strides[0],
         "expert_strides.out": group.out.strides[0] if problem.form == Form.COUNTS else 0,
         "expert_strides.bias": group.bias.strides[0] if group.bias and len(group.bias.shape) == 2 else 0,
+    }
+
+
+def routing_fields(ids: View, experts: range) -> Fields:
+    """`ids` is a dense `[tokens, top_k]`, and `experts` are those that the layer holds."""
+    return {
+        "routing.ids": ids.address,
+        "routing.tokens": ids.shape[0],
+        "routing.top_k": ids.shape[1],
+        "routing.first_expert": experts.start,
+        "routing.experts": len(experts),
+        "routing.id_bytes": ids.item_bytes,
     }
 
 

@@ -19,6 +19,17 @@ struct Results {
   template <u32 kFirst, u32 kLength>
   __device__ __forceinline__ void read(float (&values)[kLength]) const {
     Accumulators::read<kFirst, kLength>(values);
+    scale(values);
+  }
+
+  template <u32 kLength>
+  __device__ __forceinline__ void read_part(u32 part, float (&values)[kLength]) const {
+    Accumulators::read_part<kLength>(part, values);
+    scale(values);
+  }
+
+  template <u32 kLength>
+  __device__ __forceinline__ void scale(float (&values)[kLength]) const {
 #pragma unroll
     for (u32 i = 0; i < kLength; ++i) values[i] = scale_and_bias(values[i], factors[i / 2 % 2], biases[i / 2 % 2]);
   }
@@ -60,17 +71,6 @@ __device__ __forceinline__ void store_lines(const Results& results, ElementType 
     if (kNextToken < results.tokens) store_lines<kNextToken>(results, type, buffer, barrier, thread);
 }
 
-// Registers cannot be indexed at run time, so each part of the accumulators has its own branch.
-template <u32 kLength, u32 kFirstPart = 0, u32 kParts = Accumulators::kCount / kLength>
-__device__ __forceinline__ void read_part(const Results& results, u32 part, float (&values)[kLength]) {
-  if constexpr (kParts == 1)
-    results.read<kFirstPart * kLength>(values);
-  else if (part < kFirstPart + kParts / 2)
-    read_part<kLength, kFirstPart, kParts / 2>(results, part, values);
-  else
-    read_part<kLength, kFirstPart + kParts / 2, kParts / 2>(results, part, values);
-}
-
 // The general path, which takes float32 and any stride, alignment or row count.
 __device__ __forceinline__ void store_elements(const Results& results, i64 n_stride, ElementType type) {
   constexpr u32 kPartTokens = 16;
@@ -79,7 +79,7 @@ __device__ __forceinline__ void store_elements(const Results& results, i64 n_str
 #pragma unroll 1
   for (u32 part = 0; part * kPartTokens < results.tokens; ++part) {
     float values[kPartTokens / 2];
-    read_part(results, part, values);
+    results.read_part(part, values);
     const i32 tokens_left = results.tokens - part * kPartTokens - first_token;
 #pragma unroll
     for (u32 i = 0; i < kPartTokens / 4; ++i) {
@@ -108,7 +108,7 @@ __device__ __forceinline__ void store_activated(const Results& results, const Ac
   for (u32 part = 0; part * kPartTokens < results.tokens; ++part) {
     const u32 lines = buffer + part % 2 * kPartBytes;
     float values[kPartTokens / 2];
-    read_part(results, part, values);
+    results.read_part(part, values);
     const auto stage = [&](bool is_activated) {
 #pragma unroll 1
       for (u32 half = 0; half < halves; ++half) {

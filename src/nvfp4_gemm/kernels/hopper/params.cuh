@@ -7,13 +7,14 @@ struct alignas(64) Problem : ProblemBase<Problem> {
   u64 counters;               // for the scheduler, the fixup and the dequantizing; zero before and after every launch
   u64 partials;               // scratch for the stream-K fixup; zero if no tile may be split
   u32 cached_activation_kib;  // up to this size, activations stay in L2 in whatever order tiles run
-  u32 spin_limit;             // polls of a counter before a CTA stops waiting for another and does the work itself
+  u16 spin_limit;             // polls of a counter before a CTA stops waiting for another and does the work itself
+  u16 schedule_offset;        // of the host's schedule within the table; zero if there is none
   ExpertStrides expert_strides;
   u32 partials_block_m;  // tokens that each CTA's share of `partials` holds
   ElementType out_type;
-  u32 dequant_units, dequant_shares;
+  u32 dequant_units;
   DequantParams dequant;
-  u32 prefetch_ctas;          // that prefetch dense activations to L2: zero, or a power of two
-  u16 dequant_start_k_tiles;  // that are dequantized, and announced, ahead of the rest
+  u32 prefetch_ctas;        // that prefetch dense activations to L2: zero, or a power of two
+  u32 has_aligned_k_tiles;  // NVFP4 activations suit `PackedTokens::load_aligned`
   Activation activation;
 };

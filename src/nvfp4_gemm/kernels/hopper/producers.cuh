@@ -1,17 +1,21 @@
 // The producer warpgroup: warps 0 to 3 in gemm.cu's table. The scheduler works as a whole warp, and each of the others
 // as one elected thread.
 #pragma once
-#include "hopper/activation_gate.cuh"
+#include "hopper/dequant_phase.cuh"
+#include "hopper/head_start.cuh"
 #include "hopper/scale_padding.cuh"
 
-__device__ __forceinline__ void schedule_tiles(const Problem& problem, Storage& storage, TileScheduler& scheduler) {
+template <class Source>
+__device__ __forceinline__ void schedule_tiles(const Problem& problem, Storage& storage, Source&& scheduler) {
   for (u32 iter = 0;; ++iter) {
     Tile tile{};
     const bool has_tile = scheduler.next(tile);
     tile.requests_next = scheduler.claims_tiles();
-    if (iter == 0) cluster_wait();
+    if (iter == 0) {
+      tile.head_k_tiles = HeadStart::k_tiles(problem, tile);
+      cluster_wait();
+    }
     if (tile.first_k_tile > 0) {
-      if (iter == 0) ActivationGate::resume_dequant_in_cluster(storage, tile);
       pdl_wait();
       if (!Fixup::wait(problem, blockIdx.x / kCtas)) tile.first_k_tile = 0;
     }
@@ -94,7 +98,7 @@ __device__ __forceinline__ void load_activations(const Problem& problem, Storage
   const u32 full_barriers = opaque(shared_address(storage.activations_full));
   const u32 peer_full_barriers = opaque(mapa(full_barriers, cluster_rank() ^ 1));
   const u32 empty_barriers = opaque(shared_address(storage.activations_empty));
-  ActivationGate gate(problem, storage);
+  bool activations_exist = false;
   ActivationPipelineState pipeline;
   const auto drain = [&] {
 #pragma unroll 1
@@ -116,16 +120,9 @@ __device__ __forceinline__ void load_activations(const Problem& problem, Storage
       else
         prefetch_tensor_map(map);
     }
-    if (tile.tokens == 0) {
-      gate.resume_dequant();
-      drain();
-      return;
-    }
+    if (tile.tokens == 0) return drain();
     storage.queue.release(iter);
-    if (tile.first_k_tile == tile.end_k_tile) {
-      gate.resume_dequant();
-      continue;
-    }
+    if (tile.first_k_tile == tile.end_k_tile) continue;
 
     const u32 block_m = wgmma_block_m(tile.tokens);
     if (block_m != pipeline.block_m && pipeline.block_m) drain();  // the last tile's epilogue hides this wait
@@ -140,17 +137,26 @@ __device__ __forceinline__ void load_activations(const Problem& problem, Storage
     const u32 first_stage = opaque(shared_address(storage.activations));
     const u32 loaded_tokens = opaque(round_up(tile.tokens, kBoxTokens));  // later tokens' results are dropped
     const u32 end_k_tile = opaque(tile.padded_end_k_tile());
-    gate.move_to(tile);
-    u32 own_k_tile = tile.first_k_tile + cluster_rank();
+    u32 k_tile = tile.first_k_tile;
 #pragma unroll 1
-    for (u32 k_tile = tile.first_k_tile; k_tile < end_k_tile; k_tile += stage_k_tiles, pipeline.advance(stages)) {
+    for (; kTakesNvfp4 && k_tile < tile.head_k_tiles; k_tile += stage_k_tiles, pipeline.advance(stages)) {
+      mbarrier_arrive(full_barriers + 8 * pipeline.stage);
+      remote_mbarrier_arrive(peer_full_barriers + 8 * pipeline.stage);
+    }
+    // Either the previous kernel writes the activations, or this one dequantizes them.
+    if (!activations_exist && k_tile < end_k_tile) {
+      pdl_wait();
+      if (dequantizes_activations(problem)) DequantPhase(problem, storage).wait();
+      activations_exist = true;
+    }
+    u32 own_k_tile = k_tile + cluster_rank();
+#pragma unroll 1
+    for (; k_tile < end_k_tile; k_tile += stage_k_tiles, pipeline.advance(stages)) {
       const u32 stage_end = min(k_tile + stage_k_tiles, end_k_tile), full = full_barriers + 8 * pipeline.stage;
       mbarrier_wait(empty_barriers + 8 * pipeline.stage, pipeline.parity() ^ 1);
       mbarrier_arrive_expect_tx(full, (stage_end - k_tile) * loaded_tokens * kTokenBytes);
       // This arrives even if it has no k-tile to load for the stage, so that neither CTA runs ahead of the other.
       remote_mbarrier_arrive(peer_full_barriers + 8 * pipeline.stage);
-      // The wait comes as late as it can, because whatever follows it delays the first MMA.
-      gate.wait(stage_end);
 #pragma unroll 1
       for (; own_k_tile < stage_end; own_k_tile += kCtas) {
         const u32 buffer = first_stage + pipeline.stage * stage_bytes + (own_k_tile - k_tile) * k_tile_bytes;

@@ -1,6 +1,7 @@
 // The Hopper kernel's sizes, costs and shared memory.
 #pragma once
 #include "hopper/stream_k_fixup.cuh"
+#include "hopper/weight_stage.cuh"
 #include "scheduler.cuh"
 #include "tile_queue.cuh"
 
@@ -10,19 +11,22 @@ constexpr u32 kMathWarps = MATH_WARPS;
 constexpr u32 kMathThreads = 32 * kMathWarps;
 constexpr u32 kWeightStages = 4;
 constexpr u32 kWeightStageBytes = kKTilesPerBlock * kRepackedTileBytes;
-constexpr u32 kRawScalesOffset = kKTilesPerBlock * kRepackedDataBytes;  // raw weights: all the data, then the atoms
+constexpr u32 kRawScalesOffset = WeightStage::kRawScalesOffset;
 constexpr u32 kTokenBytes = 2 * kTileK;
 constexpr u32 kMaxActivationStages = 8;
 constexpr u32 kActivationPipelineBytes = 135 * 1024;
 constexpr u32 kBoxTokens = BOX_TOKENS;
 constexpr u32 kStagedTokens = 64;
 constexpr u32 kStoreBarriers = 1;  // the first of two named barriers, one for each math warpgroup
+constexpr u32 kHeadStartBarrier = 3;
+constexpr bool kTakesNvfp4 = !BFLOAT16 && (PREPARED || PERMUTES_K);
 static_assert(THREADS == kMathThreads + 128 && BLOCK_M_STEP == kBlockMStep && MAX_BLOCK_M == 2 * Accumulators::kCount);
 
 // Returns the k-tiles in one iteration of the mainloop. With few tokens the loop's overhead shows, so an iteration is a
-// whole k-block. It is half of one for more tokens, to compile faster, and for raw weights, which need more registers.
+// whole k-block. It is half of one for more tokens, to compile faster, and for raw weights with k in order,
+// which need more registers.
 __device__ constexpr u32 unrolled_k_tiles(u32 tokens) {
-  return PREPARED && tokens <= 112 ? kKTilesPerBlock : kKTilesPerBlock / 2;
+  return (PREPARED || PERMUTES_K) && tokens <= 112 ? kKTilesPerBlock : kKTilesPerBlock / 2;
 }
 
 // Costs count the time in which the tensor cores multiply one token by 128 rows and 256 k: 16 cycles.
@@ -52,8 +56,8 @@ using Fixup = StreamKFixup<kCtas, kMathThreads>;
 
 // A tile of zero tokens ends the kernel.
 struct alignas(16) Tile : WorkTile {
-  u32 requests_next;    // warp 1 must arrive at `tile_wanted` before the scheduler claims another tile
-  u32 resumed_dequant;  // the scheduler has arrived at `rest_wanted`, so warp 2 must not
+  u32 requests_next;  // warp 1 must arrive at `tile_wanted` before the scheduler claims another tile
+  u32 head_k_tiles;   // of activations, which the math warps write themselves (head_start.cuh)
 
   __device__ __forceinline__ u32 k_tiles() const { return ceil_div(k, kTileK); }
 
@@ -72,7 +76,7 @@ struct Storage {
   u64 weights_full[kWeightStages], weights_empty[kWeightStages];
   u64 activations_full[kMaxActivationStages], activations_empty[kMaxActivationStages];
   u64 tile_wanted, partials_stored;
-  u64 share_claimed, start_stored, rest_wanted, share_stored, activations_dequantized;
+  u64 share_claimed, share_stored, activations_dequantized;
   u32 share_was_taken;
   SchedulerStorage<HopperPolicy> schedule;
 };
@@ -87,7 +91,7 @@ struct ActivationPipelineState {
   u32 parities = 0;  // bit s is the parity of stage s's next use
 
   static __device__ constexpr u32 stage_k_tiles(u32 block_m) {
-    return PREPARED && block_m <= 64 ? 4 : block_m <= 128 ? 2 : 1;
+    return (PREPARED || PERMUTES_K) && block_m <= 64 ? 4 : block_m <= 128 ? 2 : 1;
   }
   static __device__ constexpr u32 k_tile_bytes(u32 block_m) { return block_m * kTokenBytes; }
   static __device__ constexpr u32 stage_bytes(u32 block_m) { return stage_k_tiles(block_m) * k_tile_bytes(block_m); }

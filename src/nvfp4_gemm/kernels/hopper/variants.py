@@ -1,63 +1,71 @@
-"""The builds of the Hopper GEMM."""
+"""The builds of the Hopper GEMM. Each is known by whether its weights are prepared, and by its activations."""
 
 from nvfp4_gemm.compiler.variant import TABLE_BYTES, Variant
 
-_HOPPER_SHARED_BYTES = 230400
+_SM_SHARED_BYTES = 230400
 
 
-def _hopper(prepared: bool, activation_type: str) -> Variant:
+def _build(
+    width: str, key: tuple[bool, str], shared_bytes: int, ptxas_level: int = 3, **sizes: int
+) -> Variant:
+    is_prepared, activation_type = key
+    folder = "hopper" if width == "wide" else f"hopper/{width}"
+    prefix = folder.replace("/", "_")
+    defines = {
+        "PREPARED": int(is_prepared),
+        "PERMUTES_K": int(activation_type == "nvfp4"),
+        "BFLOAT16": int(activation_type == "bfloat16"),
+        "SHARED_BYTES": shared_bytes,
+        "TABLE_BYTES": TABLE_BYTES,
+    }
+    layout = "_raw" if not is_prepared else "_prepared" if width == "wide" else ""
     return Variant(
-        f"hopper_{'prepared' if prepared else 'raw'}_{activation_type}",
-        "hopper/gemm.cu",
-        "hopper_gemm",
+        f"{prefix}{layout}_{activation_type}",
+        f"{folder}/gemm.cu",
+        f"{prefix}_gemm",
         ("sm_90a",),
-        (
-            ("PREPARED", int(prepared)),
-            ("BFLOAT16", int(activation_type == "bfloat16")),
-            ("CTAS", 2),
-            ("THREADS", 384),
-            ("MATH_WARPS", 8),
-            ("BLOCK_M_STEP", 16),
-            ("MIN_BLOCK_M", 32),
-            ("MAX_BLOCK_M", 256),
-            ("BOX_TOKENS", 16),
-            ("DEQUANT_UNIT_TOKENS", 4),
-            ("DEQUANT_BATCH_K_TILES", 8),
-            ("SHARED_BYTES", _HOPPER_SHARED_BYTES),
-            ("TABLE_BYTES", TABLE_BYTES),
-        ),
-        _HOPPER_SHARED_BYTES,
+        tuple((defines | sizes).items()),
+        shared_bytes,
+        ptxas_level=ptxas_level,
+    )
+
+
+def build_key(is_prepared: bool, activation_type: str) -> tuple[bool, str]:
+    """With prepared weights, the float16 builds take NVFP4 activations too."""
+    return is_prepared, "float16" if is_prepared and activation_type == "nvfp4" else activation_type
+
+
+_PREPARED = (True, "float16"), (True, "bfloat16")
+
+WIDE = {
+    key: _build(
+        "wide",
+        key,
+        _SM_SHARED_BYTES,
         # It compiles sooner, and its mainloops run faster for staying nearer to the source's order.
         ptxas_level=1,
+        CTAS=2,
+        THREADS=384,
+        MATH_WARPS=8,
+        BLOCK_M_STEP=16,
+        MIN_BLOCK_M=32,
+        MAX_BLOCK_M=256,
+        BOX_TOKENS=16,
+        DEQUANT_UNIT_TOKENS=4,
+        DEQUANT_BATCH_K_TILES=8,
+        HEAD_TOKENS=128,
+        PREFETCHED_K_TILES=4,
     )
-
-
-# By whether the weights are prepared, and by the type of the 16-bit activations.
-HOPPER = {
-    (prepared, activation_type): _hopper(prepared, activation_type)
-    for prepared in (True, False)
-    for activation_type in ("float16", "bfloat16")
+    for key in (*_PREPARED, (False, "nvfp4"), (False, "float16"), (False, "bfloat16"))
 }
 
+MEDIUM = {
+    key: _build("medium", key, _SM_SHARED_BYTES, THREADS=640, BLOCK_N=256, MAX_BLOCK_M=96, TILE_COST=64)
+    for key in _PREPARED
+}
 
-def _narrow(activation_type: str) -> Variant:
-    return Variant(
-        f"hopper_narrow_{activation_type}",
-        "hopper/narrow/gemm.cu",
-        "hopper_narrow_gemm",
-        ("sm_90a",),
-        (
-            ("PREPARED", 1),
-            ("BFLOAT16", int(activation_type == "bfloat16")),
-            ("THREADS", 384),
-            ("MAX_BLOCK_M", 16),
-            ("MAX_GROUPS", 1024),
-            ("SHARED_BYTES", 110 * 1024),
-            ("TABLE_BYTES", TABLE_BYTES),
-        ),
-        120 * 1024,  # for launches that keep each SM to one CTA
-    )
-
-
-# For prepared weights and groups of a few tokens, by the type of the 16-bit activations.
-NARROW = {activation_type: _narrow(activation_type) for activation_type in ("float16", "bfloat16")}
+# It needs `SHARED_BYTES`, but some launches ask for more, to keep each SM to one CTA.
+NARROW = {
+    key: _build("narrow", key, 120 * 1024, THREADS=384, MAX_BLOCK_M=16, SHARED_BYTES=110 * 1024)
+    for key in (*_PREPARED, (False, "nvfp4"))
+}

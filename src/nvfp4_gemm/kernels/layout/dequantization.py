@@ -13,10 +13,6 @@ from nvfp4_gemm.planning.views import View, ceil_div, dense_view
 # The fields of `DequantParams` in a kernel's Problem.
 DEQUANT = {"dequant.out": "P", "dequant.shift": "I", "dequant.batch_k_tiles": "I"}
 
-# A unit is split into two batches so that the mainloop can start on the first. Below this many k-tiles,
-# waiting for all of its stores takes hardly longer than waiting for half.
-_LEAST_HALVED_K_TILES = 6
-
 
 class DequantUnit(NamedTuple):
     """A block of tokens has 2^shift units, which take batches of its k-tiles round-robin."""
@@ -24,7 +20,6 @@ class DequantUnit(NamedTuple):
     unit_tokens: int
     shift: int
     batch_k_tiles: int
-    start_k_tiles: int  # the k-tiles that are ready before a typical unit's last batch
 
 
 def count_m_blocks(shape: tuple[int, ...], unit_tokens: int) -> int:
@@ -44,24 +39,27 @@ def choose_unit(
     filling_shift = min(warps // m_blocks, mean_k_tiles // 2).bit_length() - 1
     shift = max(filling_shift, (ceil_div(mean_k_tiles, max_k_tiles) - 1).bit_length())
     unit_k_tiles = ceil_div(mean_k_tiles, 1 << shift)
-    batches = max(ceil_div(unit_k_tiles, batch_k_tiles), 1 + (unit_k_tiles >= _LEAST_HALVED_K_TILES))
-    batch_k_tiles = ceil_div(unit_k_tiles, batches)
-    return DequantUnit(unit_tokens, shift, batch_k_tiles, min((batches - 1) * batch_k_tiles << shift, 0xFFFF))
+    return DequantUnit(unit_tokens, shift, ceil_div(unit_k_tiles, ceil_div(unit_k_tiles, batch_k_tiles)))
 
 
 class ActivationDequantizer:
     """Gives each group its units of dequantizing, and its part of the output."""
 
-    def __init__(self, stager: Stager, unit: DequantUnit) -> None:
+    def __init__(self, stager: Stager, unit: DequantUnit, permutes_k: bool = False) -> None:
         self._unit = unit
         self.units = 0
+        self.is_aligned = True  # as `packed_activation_fields` means it
+        self._loaded_words = 2 if permutes_k else 1
         self._stager = stager
         self._rows = 0
 
     def add(self, name: str, a: Quantized, shared_fields: Fields) -> Fields:
         """Return the group's fields."""
         *leading, tokens, k = a.shape
-        fields, _ = packed_activation_fields(name, a, self._stager, shared_fields)
+        fields, is_aligned = packed_activation_fields(
+            name, a, self._stager, shared_fields, self._loaded_words
+        )
+        self.is_aligned &= is_aligned
         fields |= {"first_unit": self.units, "first_dequantized_row": self._rows}
         self.units += count_m_blocks(a.shape, self._unit.unit_tokens) << self._unit.shift
         self._rows += math.prod(leading) * tokens * ceil_div(k, TILE_K)

@@ -19,6 +19,12 @@ def by_weight_layout(problem: Problem) -> Iterator[tuple[Problem, tuple[bool, st
             yield problem._replace(groups=groups), (is_prepared, half_type)
 
 
+def count_claimed_tiles(problem: Problem, block_m: int, block_n: int) -> int:
+    """Return how many tiles any sizes can ask for. Offsets that rise and fall give experts all the tokens."""
+    tiles = sum(ceil_div(group.tokens, block_m) * ceil_div(group.n, block_n) for group in problem.groups)
+    return tiles * (1 if problem.form == Form.LISTED else problem.group_count)
+
+
 def count_max_tiles(problem: Problem, min_block_m: int, block_n: int) -> int:
     """Return how many tiles the scheduler can make at most, provided that offsets never decrease."""
     tiles = 0

@@ -4,18 +4,10 @@ from nvfp4_gemm.compiler.variant import Variant
 from nvfp4_gemm.kernels.moe import variants as moe
 from nvfp4_gemm.planning.launch_plan import CStruct, PlanBuilder
 from nvfp4_gemm.planning.problem import SCALE_K, Quantized, Scalar
-from nvfp4_gemm.planning.records import Fields, scalar_members, type_code
+from nvfp4_gemm.planning.records import ROUTING, Fields, routing_fields, scalar_members, type_code
 from nvfp4_gemm.planning.validation import LARGEST_SIZE
-from nvfp4_gemm.planning.views import ALIGNMENT, Address, View, ceil_div, dense_view, round_up
+from nvfp4_gemm.planning.views import ALIGNMENT, NULL, Address, View, ceil_div, dense_view, round_up
 from nvfp4_gemm.runtime.device import DeviceFacts, LaunchShape
-
-_ROUTING = {
-    **dict.fromkeys(("routing.ids", "routing.weights", "routing.offsets", "routing.ranks"), "P"),
-    **{
-        f"routing.{name}": "I"
-        for name in ("tokens", "top_k", "first_expert", "experts", "id_bytes", "weight_type")
-    },
-}
 
 
 def _rows(*names: str) -> dict[str, str]:
@@ -25,13 +17,17 @@ def _rows(*names: str) -> dict[str, str]:
 SORT = CStruct(
     "Sort",
     8,
-    {**_ROUTING, "cleared": "P", **dict.fromkeys(("cleared_vecs", "cta_experts", "launches_early"), "I")},
+    {
+        **ROUTING,
+        **dict.fromkeys(("cleared", "source_rows"), "P"),
+        **dict.fromkeys(("cleared_vecs", "cta_experts", "launches_early"), "I"),
+    },
 )
 PASS = CStruct(
     "Pass",
     8,
     {
-        **_ROUTING,
+        **ROUTING,
         **_rows("source", "destination"),
         **dict.fromkeys(("width", "type", "warp_slots", "looks_ahead"), "I"),
         **_rows("block_scales", "amax"),
@@ -66,24 +62,19 @@ class Passes:
         # A longer one does so only once x is final, and the next kernel may then read x while the sort runs.
         self._sort_launches_early = ids.size <= moe.SORT.constant("THREADS")
         self.offsets = dense_view(builder.scratch(4 * (self._experts + 1)), "int32", 4, (self._experts + 1,))
-        self._routing = {
-            "routing.ids": ids.address,
-            "routing.offsets": self.offsets.address,
-            "routing.ranks": builder.scratch(4 * ids.size),
-            "routing.tokens": self._tokens,
-            "routing.top_k": self._top_k,
-            "routing.first_expert": experts.start,
-            "routing.experts": self._experts,
-            "routing.id_bytes": ids.item_bytes,
-        }
+        self._routing = routing_fields(ids, experts)
 
-    def sort(self, cleared: Address, cleared_bytes: int) -> None:
+    def sort(self, cleared: Address, cleared_bytes: int, source_rows: View | None) -> None:
+        """Without it, each pair's row is its own number. `source_rows` receives each row's token."""
         pairs = self._tokens * self._top_k
+        self._routing["routing.offsets"] = self.offsets.address
+        self._routing["routing.ranks"] = self._builder.scratch(4 * pairs)
         wanted_ctas = min(ceil_div(pairs, _SORT_CTA_PAIRS), self._facts.sm_count)
         cta_experts = min(ceil_div(self._experts, wanted_ctas), _WARP)
         threads = min(max(round_up(pairs, _WARP), _FEWEST_SORT_THREADS), moe.SORT.constant("THREADS"))
         fields = {
             "cleared": cleared,
+            "source_rows": NULL if source_rows is None else source_rows.address,
             "cleared_vecs": cleared_bytes // ALIGNMENT,
             "cta_experts": cta_experts,
             "launches_early": self._sort_launches_early,

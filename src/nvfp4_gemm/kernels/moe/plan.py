@@ -1,16 +1,20 @@
 """From a call of a MoE layer to its launches: sort, gather, two GEMMs and sum.
 
+Some GEMMs do the sort or the gather themselves.
+
 The sort clears all that must be zero, so a run depends on nothing that an earlier one left in the scratch.
 """
 
 from typing import NamedTuple
 
 from nvfp4_gemm.kernels.dispatch import choose_kernel, kernel_named
+from nvfp4_gemm.kernels.layout.operands import row_stride
 from nvfp4_gemm.kernels.layout.staging import Stager
 from nvfp4_gemm.kernels.moe.passes import AMAX_BYTES, Passes, packed_bytes, packed_rows
 from nvfp4_gemm.kernels.moe.weights import Projection
+from nvfp4_gemm.planning.gemm_kernel import Fusion
 from nvfp4_gemm.planning.launch_plan import FirstUseCheck, LaunchPlan, PlanBuilder
-from nvfp4_gemm.planning.problem import Form, FusedActivation, Group, Problem
+from nvfp4_gemm.planning.problem import MOST_UNSORTED_PAIRS, Form, FusedActivation, Group, Problem, Unsorted
 from nvfp4_gemm.planning.validation import LARGEST_SIZE, check_element_alignment, check_float_type
 from nvfp4_gemm.planning.views import ALIGNMENT, NULL, View, dense_view, round_up
 from nvfp4_gemm.runtime.device import DeviceFacts
@@ -28,6 +32,7 @@ class Layer(NamedTuple):
     quantizes: bool
     weight_on_input: bool
     kernel: str | None
+    precision: str = "exact"
 
     @property
     def hidden_size(self) -> int:
@@ -81,16 +86,38 @@ class _LayerPlanner:
         """The gathered rows are dead before the second GEMM writes, so they borrow `results`."""
         layer = self._layer
         hidden = self._new_rows(self._ids.size, layer.expert_width)
-        input_amax, hidden_amax = self._sort()
-        if not layer.quantizes:
+        first = self._problem(results, layer.up, hidden, layer.activation)
+        second = self._problem(hidden, layer.down, results, None)
+        fusions = Fusion.NONE if layer.quantizes or layer.weight_on_input else self._fusions(first)
+        if self._ids.size <= MOST_UNSORTED_PAIRS and Fusion.SORT in fusions & self._fusions(second):
+            return self._multiply_unsorted(first, second)
+
+        source_rows = None
+        if Fusion.GATHER in fusions:
+            source_rows = dense_view(self._builder.scratch(4 * self._ids.size), "int32", 4, (self._ids.size,))
+        input_amax, hidden_amax = self._sort(source_rows)
+        if source_rows is not None:
+            first = self._reading_x(first)._replace(source_rows=source_rows)
+        elif not layer.quantizes:
             self._passes.gather(self._x, results, self._input_weights)
         elif input_amax is not None:
             self._passes.find_amax(self._x, input_amax, self._input_weights)
-        activation = layer.activation._replace(amax=hidden_amax)
-        first = self._multiply(results, input_amax, layer.up, hidden, activation)
-        return first, self._multiply(hidden, hidden_amax, layer.down, results, None)
+        first = first._replace(activation=layer.activation._replace(amax=hidden_amax))
+        return (
+            self._multiply(first, results, input_amax, layer.up),
+            self._multiply(second, hidden, hidden_amax, layer.down),
+        )
 
-    def _sort(self) -> list[View | None]:
+    def _multiply_unsorted(self, first: Problem, second: Problem) -> tuple[str, str]:
+        name = choose_kernel(first, self._facts)
+        for problem, pairs_per_row in (self._reading_x(first), self._ids.shape[1]), (second, 1):
+            unsorted = Unsorted(self._ids, self._layer.experts, pairs_per_row)
+            kernel_named(name).plan(
+                problem._replace(sizes=None, unsorted=unsorted), self._facts, self._builder
+            )
+        return name, name
+
+    def _sort(self, source_rows: View | None) -> list[View | None]:
         """Return the amax of each GEMM whose activations' scales are to be computed."""
         layer = self._layer
         computes = [layer.quantizes and part.input_scales is None for part in (layer.up, layer.down)]
@@ -98,35 +125,43 @@ class _LayerPlanner:
         counter_bytes = round_up(self._facts.counter_bytes, AMAX_BYTES)
         cleared_bytes = counter_bytes + sum(computes) * amax_bytes
         cleared = self._builder.counters = self._builder.scratch(cleared_bytes)
-        self._passes.sort(cleared, cleared_bytes)
+        self._passes.sort(cleared, cleared_bytes, source_rows)
         starts = counter_bytes, cleared_bytes - amax_bytes
         shape = (len(layer.experts),)
         amax = [View(*cleared.plus(start), "float32", 4, shape, (AMAX_BYTES,)) for start in starts]
         return [view if is_used else None for view, is_used in zip(amax, computes, strict=True)]
 
-    def _multiply(
-        self,
-        rows: View,
-        amax: View | None,
-        projection: Projection,
-        out: View,
-        activation: FusedActivation | None,
-    ) -> str:
-        """Plan one GEMM, on the kernel that `expert_gemm` would choose for the same operands."""
-        layer = self._layer
-        a = packed_rows(NULL, rows.shape, 1.0) if layer.quantizes else rows  # the choice reads no address
+    def _problem(
+        self, rows: View, projection: Projection, out: View, activation: FusedActivation | None
+    ) -> Problem:
+        """Describe a GEMM as `expert_gemm` would, for the choice of its kernel, which reads no address."""
+        a = packed_rows(NULL, rows.shape, 1.0) if self._layer.quantizes else rows
         group = Group("", a, projection.weights, out, 1.0, projection.bias)
-        offsets, named = self._passes.offsets, layer.kernel
-        # The offsets are settled: the pass before a GEMM launches its dependents only after the sort.
-        problem = Problem(Form.OFFSETS, (group,), offsets, out.dtype, named, activation, is_settled=True)
+        offsets, named = self._passes.offsets, self._layer.kernel
+        # The offsets are settled: the launch before a GEMM starts its dependents only after the sort.
+        return Problem(Form.OFFSETS, (group,), offsets, out.dtype, named, activation, is_settled=True)
+
+    def _fusions(self, problem: Problem) -> Fusion:
+        return kernel_named(choose_kernel(problem, self._facts)).fusions(problem, self._facts)
+
+    def _reading_x(self, problem: Problem) -> Problem:
+        """The GEMM still has a row for each pair. With no pass before it, nothing is settled."""
+        (group,) = problem.groups
+        x = self._x._replace(
+            shape=group.a.shape, strides=(row_stride(self._x.as_stack()), self._x.item_bytes)
+        )
+        return problem._replace(groups=(group._replace(a=x),), is_settled=False)
+
+    def _multiply(self, problem: Problem, rows: View, amax: View | None, projection: Projection) -> str:
         name = choose_kernel(problem, self._facts)
-        kernel = kernel_named(name)
-        if layer.quantizes:
+        kernel, (group,) = kernel_named(name), problem.groups
+        if self._layer.quantizes:
             group = self._quantize(group, rows, amax, projection, packs=kernel.is_native("nvfp4"))
             problem = problem._replace(groups=(group,))
         kernel.plan(problem, self._facts, self._builder)
-        if activation and activation.amax and not kernel.finds_amax(problem, self._facts):
-            self._passes.find_hidden_amax(out, activation.amax)
+        out_amax = problem.activation and problem.activation.amax
+        if group.out and out_amax and Fusion.AMAX not in kernel.fusions(problem, self._facts):
+            self._passes.find_hidden_amax(group.out, out_amax)
         return name
 
     def _quantize(

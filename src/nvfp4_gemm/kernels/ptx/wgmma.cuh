@@ -39,6 +39,17 @@ struct Accumulators {
     }
   }
 
+  // Reads one of `kParts` runs of accumulators. Registers cannot be indexed at run time, so each has its own branch.
+  template <u32 kLength, u32 kParts = kCount / kLength, u32 kFirstPart = 0>
+  static __device__ __forceinline__ void read_part(u32 part, float* values) {
+    if constexpr (kParts == 1)
+      read<kFirstPart * kLength, kLength>(values);
+    else if (part < kFirstPart + kParts / 2)
+      read_part<kLength, kParts / 2, kFirstPart>(part, values);
+    else
+      read_part<kLength, kParts - kParts / 2, kFirstPart + kParts / 2>(part, values);
+  }
+
   template <u32 kFirst, u32 kLength>
   static __device__ __forceinline__ void write(const float* values) {
     if constexpr (kLength == 1) {
@@ -101,5 +112,5 @@ __device__ void wgmma(uint4 a, u32 b, bool adds);
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b), "r"(u32(adds)));                 \
   }
 FOR_EACH_WGMMA_BLOCK_M(DEFINE_WGMMA)
-// Only the split-K kernel has tiles this narrow.
+// Only the medium and split-K builds have tiles this narrow.
 DEFINE_WGMMA(16)

@@ -1,6 +1,6 @@
 // Grouped NVFP4 GEMM on sm_90a for groups of a few tokens, where reading the weights takes nearly all the time.
 //
-// A tile is 128 prepared weight rows by up to MAX_BLOCK_M tokens, with swap-AB, and a stage is 256 k of it. mma.sync
+// A tile is 128 weight rows by up to MAX_BLOCK_M tokens, with swap-AB, and a stage is 256 k of it. mma.sync
 // adds the same products in the same order as wgmma, so the results have the same bits as hopper/gemm.cu's. A CTA needs
 // half an SM, so under PDL the next kernel can wait in the other half.
 //
@@ -10,20 +10,21 @@
 //
 //   shared memory (Storage)
 //   105 KiB  a pipeline of four stages, each with weights, 16-bit tokens and a description of the tile
-//   4 KiB    where each group's tiles end
+//   1 KiB    the barriers, and the tiles in each run of groups
 //
 //   barrier        arrivals                                                  waited on by
 //   __syncthreads  all warps, once they have counted the tiles               all warps
 //   full[s]        33: warp 8 + s, one lane before and all after; the bytes  warps 0-7
 //   empty[s]       256: the lanes of warps 0-7                               warp 8 + s
 //
-// Macros: PREPARED (always 1), BFLOAT16 (activations), THREADS, MAX_BLOCK_M, MAX_GROUPS, SHARED_BYTES, TABLE_BYTES.
+// Macros: PREPARED, PERMUTES_K (if not prepared), BFLOAT16 (activations), THREADS, MAX_BLOCK_M, SHARED_BYTES,
+// TABLE_BYTES.
 #include "hopper/narrow/mainloop.cuh"
 #include "hopper/narrow/producer.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     hopper_narrow_gemm(const __grid_constant__ Arguments<Problem, TABLE_BYTES> arguments) {
-  extern __shared__ __align__(128) u8 shared[];
+  extern __shared__ __align__(1024) u8 shared[];
   Storage& storage = *reinterpret_cast<Storage*>(shared);
   const Problem& problem = arguments.problem;
   const u32 warp = warp_index();
@@ -34,9 +35,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   }
   __syncwarp();
 
-  prefetch_sizes(problem);
-  wait_for_sizes(problem);
-  storage.tile_counts.count(problem, warp);
+  if (!problem.routing.ids) {
+    prefetch_sizes(problem);
+    wait_for_sizes(problem);
+    count_tiles(problem, warp, storage.run_tiles);
+  }
   __syncthreads();
   if (warp < kMathWarps) {
     pdl_wait();

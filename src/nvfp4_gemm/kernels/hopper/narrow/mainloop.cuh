@@ -1,22 +1,20 @@
 // The math warps. They have no scheduler, and learn of each tile from the TileInfo in its first stage.
 #pragma once
-#include "hopper/narrow/epilogue.cuh"
+#include "hopper/narrow/storage.cuh"
+#include "hopper/weight_stage.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/mma.cuh"
-#include "weight_fragments.cuh"
 
 // A warp's operands for one k-tile. They are loaded from shared memory while the previous k-tile is multiplied.
 template <u32 kMFrags>
 struct KTileOperands {
-  uint4 codes;
-  uint2 scales;
+  WeightStage::KTile codes;
   uint4 tokens[kMFrags][2];
 
   __device__ __forceinline__ KTileOperands(const Stage& stage, u32 k_index) {
-    const u32 repacked_tile = shared_address(stage.weights[k_index]), lane = lane_index();
+    const u32 lane = lane_index();
     const u32 first = shared_address(stage.tokens[lane % 8]) + k_index * 2 * kTileK + lane / 8 * 16;
-    codes = ld_shared_v4(repacked_tile + threadIdx.x * 16);
-    scales = ld_shared_v2(repacked_tile + kRepackedDataBytes + threadIdx.x / 4 * 8);
+    codes = WeightStage(shared_address(stage.weights), threadIdx.x).load(0, k_index);
 #pragma unroll
     for (u32 i = 0; i < 2 * kMFrags; ++i)
       tokens[i % kMFrags][i / kMFrags] =
@@ -24,10 +22,9 @@ struct KTileOperands {
   }
 
   // Tokens past K were not copied, so a last k-tile may have fewer steps of 16 k.
-  __device__ __forceinline__ void multiply(Accumulators& acc, u32 steps = 4) const {
+  __device__ __forceinline__ void multiply(Part& acc, u32 steps = 4) const {
     uint4 weights[4];
-    dequantize_steps({codes.x, codes.y}, scales, 0, weights[0], weights[1]);
-    dequantize_steps({codes.z, codes.w}, scales, 1, weights[2], weights[3]);
+    codes.dequantize(weights);
 #pragma unroll
     for (u32 step = 0; step < 4; ++step) {
 #pragma unroll
@@ -49,12 +46,12 @@ class Mainloop {
       const TileInfo info = stage().info;
       if (info.tokens == 0) return;
       if (info.working_warps >> warp & 1) {
-        Accumulators acc = {};
+        Part acc = {};
         if (info.tokens > kMmaTokens)
           multiply<2>(info.k, acc);
         else
           multiply<1>(info.k, acc);
-        store_accumulators(problem, info, stage(), warp, acc);
+        store(problem, info, warp, acc);
       } else {
 #pragma unroll 1
         for (u32 k = kBlockK; k < info.k; k += kBlockK) advance();
@@ -63,9 +60,17 @@ class Mainloop {
   }
 
  private:
+  // The buffer is the warp's own weights in the stage, which it no longer needs.
+  __device__ __forceinline__ void store(const Problem& problem, const TileInfo& info, u32 warp, Part& acc) const {
+    const u32 buffer = shared_address(stage().weights) + warp * kWarpRows * (PREPARED ? kTileK : kBlockK) / 2;
+    WarpEpilogue(stage().destination, problem.activation, problem.out_type, info.first_n + warp * kWarpRows, info.n,
+                 buffer)
+        .store(acc, info.tokens, [&](u32 token) { return stage().rows[token]; });
+  }
+
   // This does not release the tile's last stage, because the epilogue uses it.
   template <u32 kMFrags>
-  __device__ __forceinline__ void multiply(u32 k_left, Accumulators& acc) {
+  __device__ __forceinline__ void multiply(u32 k_left, Part& acc) {
     KTileOperands<kMFrags> current(stage(), 0);
     const auto move_on = [&](u32 k_index) {
       const KTileOperands<kMFrags> next(stage(), k_index);

@@ -1,37 +1,37 @@
 """Plans the build of `hopper` for groups of a few tokens, and says when it is the faster one."""
 
 from nvfp4_gemm.compiler.variant import TABLE_BYTES, Variant
+from nvfp4_gemm.kernels.hopper.tables import direct_table
 from nvfp4_gemm.kernels.hopper.variants import NARROW
-from nvfp4_gemm.kernels.layout.operands import (
-    half_activation_fields,
-    packed_activation_fields,
-    prepared_weight_fields,
-)
-from nvfp4_gemm.kernels.layout.staging import Stager
 from nvfp4_gemm.kernels.layout.tiles import count_max_tiles
-from nvfp4_gemm.planning.launch_plan import CStruct, Packed, PlanBuilder
-from nvfp4_gemm.planning.problem import ATOM_ROWS, BLOCK_K, TILE_K, Form, Problem, Quantized
+from nvfp4_gemm.planning.launch_plan import CStruct, PlanBuilder
+from nvfp4_gemm.planning.problem import ATOM_ROWS, BLOCK_K, TILE_K, Form, Problem
 from nvfp4_gemm.planning.records import (
     ACTIVATION,
     EXPERT_STRIDES,
-    GROUP,
     PROBLEM_BASE,
-    group_fields,
-    problem_fields,
+    ROUTING,
+    routing_fields,
 )
-from nvfp4_gemm.planning.validation import LARGEST_SIZE
 from nvfp4_gemm.planning.views import ceil_div
 from nvfp4_gemm.runtime.device import DeviceFacts, LaunchShape
 
-THREADS, MAX_BLOCK_M, MAX_GROUPS, SHARED_BYTES = map(
-    NARROW["float16"].constant, ("THREADS", "MAX_BLOCK_M", "MAX_GROUPS", "SHARED_BYTES")
+THREADS, MAX_BLOCK_M, SHARED_BYTES = map(
+    NARROW[True, "float16"].constant, ("THREADS", "MAX_BLOCK_M", "SHARED_BYTES")
 )
 
 # The struct in params.cuh.
 PROBLEM = CStruct(
     "Problem",
     64,
-    {**PROBLEM_BASE, "has_aligned_k_tiles": "H", "out_type": "I", **EXPERT_STRIDES, **ACTIVATION},
+    {
+        **PROBLEM_BASE,
+        **ROUTING,
+        **dict.fromkeys(("pairs_per_row", "has_aligned_k_tiles"), "H"),
+        "out_type": "I",
+        **EXPERT_STRIDES,
+        **ACTIVATION,
+    },
 )
 
 # An SM's times under uneven routing, as measured. The unit is a block of 128 x 256 weights at its share of
@@ -40,14 +40,6 @@ _NARROW_BLOCK, _NARROW_TILE = 0.85, 0.33
 _WIDE_BLOCK, _WIDE_LAST_K_TILE, _WIDE_TILE = 0.9, 0.55, 2.2
 # Up to this K, starting and storing tiles is so much of the work that a second CTA on each SM pays.
 _SHORT_K = 512
-
-
-def can_run(problem: Problem) -> bool:
-    # Offsets that rise and fall can give every expert all the tokens, and the kernel counts tiles in 32 bits.
-    tiles = sum(
-        ceil_div(group.tokens, MAX_BLOCK_M) * ceil_div(group.n, ATOM_ROWS) for group in problem.groups
-    )
-    return problem.group_count <= MAX_GROUPS and tiles * problem.group_count <= LARGEST_SIZE
 
 
 def is_faster(problem: Problem, facts: DeviceFacts) -> bool:
@@ -68,21 +60,10 @@ def is_faster(problem: Problem, facts: DeviceFacts) -> bool:
 
 
 def plan_launch(problem: Problem, variant: Variant, facts: DeviceFacts, builder: PlanBuilder) -> None:
-    stager = Stager(builder)
-    table = Packed()
-    fields = problem_fields(problem) | {"has_aligned_k_tiles": True}
-    for group in problem.groups:
-        record = group_fields(group)
-        if group.k:
-            record |= prepared_weight_fields(group.b, fields)
-            if isinstance(group.a, Quantized):
-                packed, is_aligned = packed_activation_fields(f"a{group.label}", group.a, stager, fields)
-                record |= packed
-                fields["has_aligned_k_tiles"] &= is_aligned
-            else:
-                record |= half_activation_fields(f"a{group.label}", group.a, stager, fields)
-        table.append(GROUP.pack(record))
-    stager.flush()
+    fields, table = direct_table(problem, builder)
+    if problem.unsorted is not None:
+        fields |= routing_fields(problem.unsorted.ids, problem.unsorted.experts)
+        fields["pairs_per_row"] = problem.unsorted.pairs_per_row
     shape = _launch_shape(problem, variant, facts)
     builder.launch(builder.with_table(PROBLEM, fields, table, TABLE_BYTES), [(variant, shape)])
 

@@ -1,6 +1,7 @@
 // The four producer warps. Each owns one stage: it walks all of the CTA's tiles, and loads every fourth k-block.
 #pragma once
 #include "hopper/narrow/storage.cuh"
+#include "hopper/weight_stage.cuh"
 #include "packed_tokens.cuh"
 #include "ptx/barrier.cuh"
 
@@ -12,30 +13,44 @@ class TileLoader {
     const Group& record = problem.record(tile.group);
     const ExpertStrides& strides = problem.expert_strides;
     const u32 expert = problem.expert(tile.group), matrix = problem.matrix(tile.group);
-    const u64 first_repacked_tile = u64(tile.first_n / kAtomRows) * ceil_div(tile.k, kTileK);
-    weights_ = record.weights + strides.weights * expert + first_repacked_tile * kRepackedTileBytes;
-    token_stride_ = record.activation_stride;
-    tokens_ = record.activations + strides.activations * matrix + token_stride_ * tile.first_token;
-    is_nvfp4_ = !BFLOAT16 && record.activation_scales;
+    const u64 first_atom = u64(tile.first_n / kAtomRows) * ceil_div(tile.k, kTileK);
+    stream_ = PREPARED ? record.weights + strides.weights * expert : record.weight_scales + strides.weight_scales * expert;
+    stream_ += first_atom * kStreamedBytes;
+    map_ = problem.maps() + record.weight_map;
+    expert_ = expert;
+    if (!PREPARED && problem.table && tile.k) acquire_tensor_map(map_);
+
+    const u32 lane = lane_index();
+    has_token_ = tile.pairs ? tile.pairs >> lane & 1 : lane < tile.tokens;
+    token_ = tile.pairs ? TileScheduler::bits_below_lane(tile.pairs) : lane;
+    const u32 row = tile.pairs ? lane / problem.pairs_per_row : tile.first_token + lane;
+    source_ = record.activations + strides.activations * matrix + record.activation_stride * row;
+    is_nvfp4_ = !PREPARED || (!BFLOAT16 && record.activation_scales);
     is_aligned_ = problem.has_aligned_k_tiles;
   }
 
-  // One thread calls these two.
+  // One thread calls it. A 1D bulk copy streams prepared weights, or else the scales, whose data has a tensor map.
   __device__ __forceinline__ void copy_weights(u32 first_k, Stage& stage, u32 full) const {
-    const u32 k = min(tile_.k - first_k, kBlockK), bytes = ceil_div(k, kTileK) * kRepackedTileBytes;
-    mbarrier_arrive_expect_tx(full, bytes + (is_nvfp4_ ? 0 : tile_.tokens * 2 * k));
+    constexpr u32 kMappedBytes = PREPARED ? 0 : WeightStage::kRawScalesOffset;
+    const u32 k = min(tile_.k - first_k, kBlockK), bytes = ceil_div(k, kTileK) * kStreamedBytes;
+    mbarrier_arrive_expect_tx(full, k ? kMappedBytes + bytes + (is_nvfp4_ ? 0 : tile_.tokens * 2 * k) : 0);
     if (k == 0) return;
-    tma_load_1d(shared_address(stage.weights), weights_ + u64(first_k / kTileK) * kRepackedTileBytes, bytes, full,
-                tile_.rereads_weights ? l2_evict_normal() : l2_evict_first());
+    const u32 buffer = shared_address(stage.weights);
+    const u64 policy = tile_.rereads_weights ? l2_evict_normal() : l2_evict_first();
+    if (!PREPARED) tma_load(buffer, map_, first_k / 2, tile_.first_n, expert_, full, policy);
+    tma_load_1d(buffer + kMappedBytes, stream_ + u64(first_k / kTileK) * kStreamedBytes, bytes, full, policy);
   }
 
+  // A whole warp calls these two, and a lane takes a token.
   __device__ __forceinline__ void copy_tokens(u32 first_k, Stage& stage, u32 full) const {
     const u32 k = min(tile_.k - first_k, kBlockK);
-    if (is_nvfp4_ || k == 0) return;
-    u64 source = tokens_ + 2 * u64(first_k);
-#pragma unroll 1
-    for (u32 token = 0; token < tile_.tokens; ++token, source += token_stride_)
-      tma_load_1d(shared_address(stage.tokens[token]), source, 2 * k, full, l2_evict_normal());
+    if (!is_nvfp4_ && k && has_token_)
+      tma_load_1d(shared_address(stage.tokens[token_]), source_ + 2 * u64(first_k), 2 * k, full, l2_evict_normal());
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void write_rows(Stage& stage) const {
+    if (has_token_) stage.rows[token_] = lane_index();
   }
 
   // A whole warp calls this, and each lane takes one k-tile of a token.
@@ -54,18 +69,28 @@ class TileLoader {
   }
 
  private:
+  static constexpr u32 kStreamedBytes = PREPARED ? kRepackedTileBytes : kAtomBytes;
+
   const Tile& tile_;
   const PackedTokens packed_;
-  u64 weights_, tokens_;
-  i64 token_stride_;
-  bool is_nvfp4_, is_aligned_;
+  const TensorMap* map_;
+  u64 stream_, source_;  // the second is this lane's token
+  u32 expert_, token_;
+  bool has_token_, is_nvfp4_, is_aligned_;
 };
 
 __device__ __forceinline__ void produce_stages(const Problem& problem, Storage& storage, u32 stage_index) {
   Stage& stage = storage.stages[stage_index];
   const u32 full = shared_address(&storage.full[stage_index]), empty = shared_address(&storage.empty[stage_index]);
   u32 k_block = stage_index, parity = 1;  // `k_block` counts from the start of the tile
-  TileScheduler scheduler(problem, storage.tile_counts);
+  if (problem.routing.ids) {
+    prefetch_to_l2(problem.routing.ids);
+    if (problem.is_settled)
+      invalidate_l1();
+    else
+      pdl_wait();
+  }
+  TileScheduler scheduler(problem, storage.run_tiles);
   for (Tile tile; scheduler.next(tile);) {
     const u32 k_blocks = max(ceil_div(tile.k, kBlockK), 1);
     if (k_block >= k_blocks) {
@@ -80,11 +105,11 @@ __device__ __forceinline__ void produce_stages(const Problem& problem, Storage& 
       if (elect_one()) loader.copy_weights(k_block * kBlockK, stage, full);
       __syncwarp();
       pdl_wait();
-      if (elect_one()) loader.copy_tokens(k_block * kBlockK, stage, full);
-      __syncwarp();
+      loader.copy_tokens(k_block * kBlockK, stage, full);
       if (k_block + 1 == k_blocks) {
         const Destination destination = load_destination(problem, tile.group, tile.first_token);
         if (lane_index() == 0) stage.destination = destination;
+        loader.write_rows(stage);
       }
       loader.dequantize(k_block * kBlockK, stage);
       if (k_block == 0 && lane_index() == 0) {

@@ -1,12 +1,11 @@
-// The narrow kernel's sizes and shared memory.
+// The narrow build's sizes and shared memory.
 #pragma once
-#include "epilogue_ops.cuh"
 #include "hopper/narrow/tile_scheduler.cuh"
+#include "hopper/warp_epilogue.cuh"
 
-constexpr u32 kWarpRows = 16, kMathWarps = kAtomRows / kWarpRows, kStages = 4;
-constexpr u32 kMmaTokens = 8;                  // of one mma.sync
+constexpr u32 kMathWarps = kAtomRows / kWarpRows, kStages = 4;
 constexpr u32 kTokenBytes = 2 * kBlockK + 16;  // the padding puts eight tokens in different banks
-static_assert(THREADS == 32 * (kMathWarps + kStages) && MAX_BLOCK_M == 2 * kMmaTokens);
+static_assert(THREADS == 32 * (kMathWarps + kStages) && MAX_BLOCK_M == kPartTokens);
 
 struct alignas(16) TileInfo {
   u32 tokens;  // zero ends the kernel
@@ -14,16 +13,17 @@ struct alignas(16) TileInfo {
   u32 working_warps;  // a bit for each math warp that has rows to multiply
 };
 
-struct alignas(128) Stage {
+struct alignas(PREPARED ? 128 : 1024) Stage {
   u8 weights[kKTilesPerBlock][kRepackedTileBytes];
   u8 tokens[MAX_BLOCK_M][kTokenBytes];
   TileInfo info;            // in a tile's first stage
-  Destination destination;  // in its last
+  Destination destination;  // in its last, like the next
+  u8 rows[MAX_BLOCK_M];     // of the destination, for each token
 };
 
 struct Storage {
   Stage stages[kStages];
-  TileCounts tile_counts;
+  u32 run_tiles[32];
   u64 full[kStages], empty[kStages];
 };
 static_assert(sizeof(Storage) <= SHARED_BYTES);

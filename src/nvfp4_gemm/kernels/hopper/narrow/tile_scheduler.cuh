@@ -1,89 +1,101 @@
-// The narrow kernel's static tile scheduler. It numbers tiles by group, then along N, then along M.
-//
-// All tiles cost about the same, so this needs none of scheduler.cuh's estimates, and starts sooner.
+// The narrow build's tiles. They all cost about the same.
 #pragma once
 #include "hopper/narrow/params.cuh"
-#include "ptx/warp.cuh"
-#include "warp_scan.cuh"
+#include "hopper/round_robin.cuh"
 
 struct Tile {
   u32 group;
   u32 first_token, tokens;
   u32 first_n, n, k;  // `n` and `k` are the whole group's
   u32 own_warps;      // a bit for each math warp whose rows are this CTA's
+  u32 pairs;          // without a sort: a bit for each pair that is one of its tokens
   bool rereads_weights;
 };
 
-// Prefix sums of the groups' tile counts, taken separately over each window of 32 groups.
-struct TileCounts {
-  static_assert(MAX_GROUPS <= 32 * 32, "a lane looks at each window");
-  u32 ends_in_window[MAX_GROUPS];
-  u32 window_tiles[MAX_GROUPS / 32];
+__device__ constexpr TileShape tile_shape() { return {MAX_BLOCK_M, 7}; }
+static_assert(kAtomRows == 1 << tile_shape().n_shift);
 
-  // Every warp calls it.
-  __device__ __forceinline__ void count(const Problem& problem, u32 warp) {
-#pragma unroll 1
-    for (u32 window = warp; 32 * window < problem.group_count; window += THREADS / 32) {
-      const u32 group = 32 * window + lane_index();
-      const Extent extent = group < problem.group_count ? load_extent(problem, group) : Extent{};
-      const u32 end = warp_inclusive_sum(ceil_div(extent.tokens, MAX_BLOCK_M) * ceil_div(extent.n, kAtomRows));
-      ends_in_window[group] = end;
-      if (lane_index() == 31) window_tiles[window] = end;
-    }
+// Every warp calls it.
+__device__ __forceinline__ void count_tiles(const Problem& problem, u32 warp, u32 (&run_tiles)[32]) {
+  u32 tiles = 0;
+  for_each_run(
+      problem, warp, [&](const Extent& extent) { tiles += tile_shape().tiles(extent); },
+      [&](u32 run) {
+        const u32 total = __reduce_add_sync(kAllLanes, tiles);
+        if (lane_index() == 0) run_tiles[run] = total;
+        tiles = 0;
+      });
+}
+
+// Without a sort, lane p looks at pair p. An expert's first pair stands for its group, and the others for empty ones.
+struct UnsortedPair {
+  u32 expert = kNoExpert, same_expert = 0;  // the second has a bit for each pair of the group
+
+  __device__ __forceinline__ explicit UnsortedPair(const Problem& problem) {
+    const Routing& routing = problem.routing;
+    if (!routing.ids) return;
+    if (lane_index() < routing.tokens * routing.top_k) expert = routing.expert_of(lane_index());
+    const u32 matches = __match_any_sync(kAllLanes, expert);
+    if (expert != kNoExpert && __ffs(matches) == lane_index() + 1) same_expert = matches;
+  }
+
+  __device__ __forceinline__ Extent extent(const Problem& problem, u32 pair) const {
+    return {0, u32(__popc(__shfl_sync(kAllLanes, same_expert, pair))), problem.record(0).n, problem.record(0).k};
   }
 };
 
-// CTAs take tiles round-robin, so tiles that share weights run at the same time and find them in L2.
+// A whole warp uses it.
 class TileScheduler {
  public:
-  __device__ __forceinline__ TileScheduler(const Problem& problem, const TileCounts& counts)
-      : problem_(problem), counts_(counts) {
-    const u32 own_tiles = 32 * lane_index() < problem.group_count ? counts.window_tiles[lane_index()] : 0;
-    window_end_ = warp_inclusive_sum(own_tiles);
-    window_start_ = window_end_ - own_tiles;
-    tiles_ = __shfl_sync(kAllLanes, window_end_, 31);
-  }
+  __device__ __forceinline__ TileScheduler(const Problem& problem, const u32 (&run_tiles)[32])
+      : problem_(problem),
+        pair_(problem),
+        finder_(problem.routing.ids ? unsorted_tiles() : of_own_run(problem, run_tiles)) {}
 
-  // A whole warp calls it.
   __device__ __forceinline__ bool next(Tile& tile) {
-    if (round_start_ >= tiles_) return false;
+    const u32 tiles = finder_.tiles();
+    if (round_start_ >= tiles) return false;
     // In a round with CTAs to spare, two CTAs share a tile, with four math warps each. Each of those warps then has one
     // of the SM's warp schedulers to itself, and goes faster.
-    const bool is_shared = tiles_ - round_start_ <= gridDim.x / 2;
+    const bool is_shared = tiles - round_start_ <= gridDim.x / 2;
     const u32 number = round_start_ + (is_shared ? blockIdx.x / 2 : blockIdx.x);
     round_start_ += gridDim.x;
-    if (number >= tiles_) return false;
-    if (number >= group_end_) find_group(number);
-    const u32 index = number - group_start_;
-    const u32 m_blocks = ceil_div(extent_.tokens, MAX_BLOCK_M), n_block = m_blocks > 1 ? index / m_blocks : index;
-    const u32 token = (index - n_block * m_blocks) * MAX_BLOCK_M;
-    tile = {group_,
-            extent_.first_token + token,
-            min(extent_.tokens - token, MAX_BLOCK_M),
-            n_block * kAtomRows,
-            extent_.n,
-            extent_.k,
+    if (number >= tiles) return false;
+    const auto extent_of = [&](u32 group) {
+      return problem_.routing.ids ? pair_.extent(problem_, group) : extent_or_empty(problem_, group);
+    };
+    const auto [group, extent, m_block, m_blocks, first_n] =
+        finder_.find(number, tile_shape(), groups_per_run(problem_), extent_of);
+    const u32 token = m_block * MAX_BLOCK_M;
+    tile = {group,
+            extent.first_token + token,
+            min(extent.tokens - token, MAX_BLOCK_M),
+            first_n,
+            extent.n,
+            extent.k,
             is_shared ? 0x0Fu << blockIdx.x % 2 * 4 : 0xFF,
+            0,
             m_blocks > 1 || is_shared};
+    if (problem_.routing.ids) {
+      const u32 pairs = __shfl_sync(kAllLanes, pair_.same_expert, group);
+      tile.pairs = __ballot_sync(kAllLanes, pairs >> lane_index() & 1 && bits_below_lane(pairs) - token < MAX_BLOCK_M);
+      tile.group = __shfl_sync(kAllLanes, pair_.expert, group);
+      tile.first_token = 0;
+    }
     return true;
   }
 
+  static __device__ __forceinline__ u32 bits_below_lane(u32 bits) { return __popc(bits & ~(~0u << lane_index())); }
+
  private:
-  __device__ __forceinline__ void find_group(u32 number) {
-    const u32 window = __popc(__ballot_sync(kAllLanes, window_end_ <= number));
-    const u32 window_start = __shfl_sync(kAllLanes, window_start_, window);
-    const u32 own_end = window_start + counts_.ends_in_window[32 * window + lane_index()];
-    const u32 place = __popc(__ballot_sync(kAllLanes, own_end <= number));
-    group_ = 32 * window + place;
-    group_start_ = __reduce_max_sync(kAllLanes, own_end <= number ? own_end : window_start);
-    group_end_ = __shfl_sync(kAllLanes, own_end, place);
-    extent_ = load_extent(problem_, group_);
+  // The pairs make one run.
+  __device__ __forceinline__ u32 unsorted_tiles() const {
+    const u32 tiles = __reduce_add_sync(kAllLanes, tile_shape().tiles(pair_.extent(problem_, lane_index())));
+    return lane_index() == 0 ? tiles : 0;
   }
 
   const Problem& problem_;
-  const TileCounts& counts_;
-  u32 window_start_, window_end_;  // of this lane's window
-  u32 tiles_, round_start_ = 0;
-  u32 group_, group_start_, group_end_ = 0;
-  Extent extent_;
+  const UnsortedPair pair_;
+  TileFinder finder_;
+  u32 round_start_ = 0;
 };

@@ -1,0 +1,48 @@
+// The units of dequantizing (activation_dequantizer.cuh) whose tokens belong to a group. The host numbers the units of
+// whole buffers, of which sizes on the device may leave most unused.
+#pragma once
+#include "activation_dequantizer.cuh"
+#include "hopper/params.cuh"
+
+// A whole warp uses it, once the sizes may be read. Every warp of the grid finds the same.
+class LiveUnits {
+ public:
+  u32 first = 0, end;
+
+  __device__ __forceinline__ explicit LiveUnits(const Problem& problem) : end(problem.dequant_units), problem_(problem) {
+    if (problem.form == kListed) return;
+    // Offsets may rise and fall, so it takes all of them to bound the rows.
+    u32 lowest = ~0u, highest = 0;
+#pragma unroll 2
+    for (u32 index = lane_index(); index < problem.group_count + (problem.form == kOffsets); index += 32) {
+      const u32 size = problem.size(index, problem.record(0).tokens);
+      lowest = min(lowest, size);
+      highest = max(highest, size);
+    }
+    highest = __reduce_max_sync(kAllLanes, highest);
+    lowest = problem.form == kOffsets ? __reduce_min_sync(kAllLanes, lowest) : 0;
+    if (lowest == highest) {
+      end = 0;
+    } else if (problem.form == kOffsets) {
+      first = lowest / DEQUANT_UNIT_TOKENS << problem.dequant.shift;
+      end = ceil_div(highest, DEQUANT_UNIT_TOKENS) << problem.dequant.shift;
+    }
+  }
+
+  // Returns the first live one of `unit`, `unit + step` and so on. If there is none, the result is at least `end`.
+  __device__ __forceinline__ u32 next(u32 unit, u32 step) const {
+    if (__builtin_expect(problem_.form != kCounts, true)) return unit;
+    const u32 capacity = problem_.record(0).tokens, m_blocks = ceil_div(capacity, DEQUANT_UNIT_TOKENS);
+#pragma unroll 1
+    for (; unit < end; unit += 32 * step) {
+      const u32 own = unit + lane_index() * step, m_block = own >> problem_.dequant.shift, matrix = m_block / m_blocks;
+      const u32 token = (m_block - matrix * m_blocks) * DEQUANT_UNIT_TOKENS;
+      const u32 live = __ballot_sync(kAllLanes, own < end && token < problem_.size(matrix, capacity));
+      if (live) return unit + (__ffs(live) - 1) * step;
+    }
+    return unit;
+  }
+
+ private:
+  const Problem& problem_;
+};

@@ -1,0 +1,1 @@
+"""The build of the Hopper GEMM for groups of tens of tokens."""

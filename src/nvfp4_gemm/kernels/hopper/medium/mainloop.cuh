@@ -1,0 +1,106 @@
+// The math warps. They have no scheduler, and learn of each tile from the TileInfo of its first stage.
+#pragma once
+#include "hopper/medium/storage.cuh"
+#include "hopper/weight_stage.cuh"
+#include "ptx/barrier.cuh"
+#include "ptx/wgmma.cuh"
+
+class Mainloop {
+ public:
+  __device__ __forceinline__ Mainloop(Storage& storage, u32 warp)
+      : storage_(storage), warp_(warp), weights_(shared_address(storage.stages), threadIdx.x % (2 * kAtomRows)) {}
+
+  __device__ __forceinline__ void run(const Problem& problem) {
+    for (;;) {
+      wait();
+      const TileInfo info = storage_.infos[stage()];
+      const u32 tokens = uniform(info.tokens), k_tiles = uniform(info.k_tiles);
+      if (tokens == 0) return;
+      const u32 first_n = info.first_n + warp_ * kWarpRows, parts = ceil_div(tokens, kPartTokens);
+      if (uniform(info.first_n + warp_ / 4 * 64 >= info.end_n)) {
+#pragma unroll 1
+        for (u32 turn = StageLayout{parts * kPartTokens}.stages(k_tiles); turn > 1; --turn) {
+          release();
+          wait();
+        }
+        release();
+        continue;
+      }
+      if (k_tiles == 0) {
+        const float zeros[MAX_BLOCK_M / 2] = {};
+        Accumulators::write<0, MAX_BLOCK_M / 2>(zeros);
+      } else {
+        multiply<1, MAX_BLOCK_M / kPartTokens>(parts, k_tiles);
+      }
+      const Destination destination = storage_.destinations[stage()];
+      release();
+      if (first_n >= info.end_n) continue;
+      const WarpEpilogue epilogue(destination, problem.activation, problem.out_type, first_n, info.end_n,
+                                  shared_address(storage_.results[warp_]));
+#pragma unroll 1
+      for (u32 part = 0; part < parts; ++part) {
+        Part acc;
+        Accumulators::read_part<kPartTokens / 2, MAX_BLOCK_M / kPartTokens>(part, reinterpret_cast<float*>(acc));
+        epilogue.store(acc, tokens - part * kPartTokens, [&](u32 token) { return part * kPartTokens + token; });
+      }
+    }
+  }
+
+ private:
+  // Under swap-AB block_m is the N of the wgmma instruction, so the loop is compiled once for each count of parts.
+  template <u32 kFirst, u32 kCount>
+  __device__ __forceinline__ void multiply(u32 parts, u32 k_tiles) {
+    if constexpr (kCount == 1)
+      multiply<kFirst * kPartTokens>(k_tiles);
+    else if (parts < kFirst + kCount / 2)
+      multiply<kFirst, kCount / 2>(parts, k_tiles);
+    else
+      multiply<kFirst + kCount / 2, kCount - kCount / 2>(parts, k_tiles);
+  }
+
+  // A warpgroup waits for each k-tile's MMAs, and the other three fill the gap. It keeps the tile's last stage.
+  template <u32 kBlockM>
+  __device__ __forceinline__ void multiply(u32 k_tiles) {
+    constexpr StageLayout kLayout{kBlockM};
+    u32 k_tile = 0;
+#pragma unroll 1
+    for (;;) {
+      const u32 end = min(k_tile + kLayout.k_tiles(), k_tiles);
+      u32 weights = stage() * kStageBytes + kLayout.weights(warp_ / (kMathWarps / kAtoms));
+      u32 tokens = smem_descriptor(shared_address(storage_.stages[stage()]));
+      WeightStage::KTile codes = weights_.load(weights, 0);
+#pragma unroll 1
+      do {
+        uint4 steps[4];
+        codes.dequantize(steps);
+        wgmma_fence();
+#pragma unroll
+        for (u32 step = 0; step < 4; ++step) wgmma<kBlockM>(steps[step], tokens + 2 * step, k_tile > 0 || step > 0);
+        wgmma_commit();
+        tokens += kLayout.token_tile_bytes() / 16;
+        weights += ++k_tile < end ? kRepackedTileBytes : 0;
+        codes = weights_.load(weights, 0);
+        wgmma_wait<0>();
+      } while (k_tile < end);
+      if (k_tile == k_tiles) return;
+      release();
+      wait();
+    }
+  }
+
+  __device__ __forceinline__ u32 stage() const { return iter_ % kStages; }
+
+  __device__ __forceinline__ void wait() const {
+    mbarrier_wait(shared_address(&storage_.full[stage()]), iter_ / kStages % 2);
+  }
+
+  __device__ __forceinline__ void release() {
+    fence_proxy_async();  // without it, TMA's next write can overtake the loads
+    mbarrier_arrive(shared_address(&storage_.empty[iter_++ % kStages]));
+  }
+
+  Storage& storage_;
+  const u32 warp_;
+  const WeightStage weights_;
+  u32 iter_ = 0;
+};

@@ -1,0 +1,137 @@
+// The four producer warps. Each owns one stage: it walks all of the CTA's tiles, and fills every fourth stage of them.
+#pragma once
+#include "hopper/medium/storage.cuh"
+#include "packed_tokens.cuh"
+#include "ptx/async_copy.cuh"
+#include "ptx/barrier.cuh"
+
+// Loads a tile's operands. Each method takes the k-tiles from `first` up to `end`.
+class TileLoader {
+ public:
+  __device__ __forceinline__ TileLoader(const Problem& problem, const Tile& tile, StageLayout layout, u32 stage)
+      : problem_(problem), tile_(tile), record_(problem.record(tile.group)), layout_(layout), stage_(stage) {}
+
+  // One thread calls it.
+  __device__ __forceinline__ void copy_weights(u32 first, u32 end, u32 full) const {
+    const u32 bytes = (end - first) * kRepackedTileBytes, atoms = ceil_div(tile_.end_n - tile_.first_n, kAtomRows);
+    mbarrier_arrive_expect_tx(full, atoms * bytes);
+    if (bytes == 0) return;
+    const u64 weights = record_.weights + problem_.expert_strides.weights * problem_.expert(tile_.group);
+    const u64 policy = tile_.rereads_weights ? l2_evict_normal() : l2_evict_first();
+#pragma unroll
+    for (u32 atom = 0; atom < kAtoms; ++atom) {
+      const u64 k_tile = u64(tile_.first_n / kAtomRows + atom) * ceil_div(tile_.k, kTileK) + first;
+      if (atom < atoms)
+        tma_load_1d(stage_ + layout_.weights(atom), weights + k_tile * kRepackedTileBytes, bytes, full, policy);
+    }
+  }
+
+  // A whole warp calls it. The tokens are in place for wgmma when it returns.
+  __device__ __forceinline__ void load_tokens(u32 first, u32 end) const {
+    if (!BFLOAT16 && record_.activation_scales)
+      dequantize_tokens(first, end);
+    else
+      copy_tokens(first, end);
+    fence_proxy_async();
+  }
+
+ private:
+  // cp.async can take each token from any row, which TMA cannot. Eight lanes share a token.
+  __device__ __forceinline__ void copy_tokens(u32 first, u32 end) const {
+    const u32 word = lane_index() % kWordsPerKTile, first_k = first * kTileK + 8 * word;
+    const u64 rows = record_.activations + problem_.expert_strides.activations * problem_.matrix(tile_.group) +
+                     2 * u64(first_k);
+    const i64 stride = record_.activation_stride;
+    const i32 k_left = tile_.k - first_k;
+#pragma unroll 1
+    for (u32 window = 0; window < tile_.tokens; window += 32) {
+      const u32 tokens = min(tile_.tokens - window, 32);
+      u32 own_row = tile_.first_token + window + min(lane_index(), tokens - 1);
+      if (problem_.source_rows) own_row = global_pointer<const u32>(problem_.source_rows)[own_row];
+#pragma unroll 2
+      for (u32 four = 0; four < tokens; four += 4) {
+        const u32 token = four + lane_index() / kWordsPerKTile;
+        const u64 source = rows + stride * __shfl_sync(kAllLanes, own_row, token);
+        const u32 destination = stage_ + (window + token) * kTokenBytes + (word ^ token % 8) * 16;
+#pragma unroll
+        for (u32 i = 0; i < kKTilesPerBlock; ++i)
+          if (first + i < end)
+            cp_async_16_zfill(destination + i * layout_.token_tile_bytes(), source + i * kTokenBytes,
+                              i32(i * kTileK) < k_left);
+      }
+    }
+    cp_async_commit();
+    cp_async_wait<0>();
+  }
+
+  // A lane takes one k-tile of a token at a time, and loads the next before it dequantizes that.
+  __device__ __forceinline__ void dequantize_tokens(u32 first, u32 end) const {
+    const PackedTokens packed(problem_, record_, problem_.matrix(tile_.group));
+    const u32 step = layout_.k_tiles() > 2 ? 8 : 16, k_tile = first + lane_index() / step;
+    const bool is_whole = problem_.has_aligned_k_tiles && k_tile < tile_.k / kTileK;
+    const u32 next_k_tile = k_tile + kStages * layout_.k_tiles();
+    const auto load = [&](u32 token) {
+      const u32 row = tile_.first_token + token;
+      if (next_k_tile * kTileK < tile_.k) prefetch_to_l2(u64(packed.data(row, next_k_tile)));
+      return is_whole ? packed.load_aligned(row, k_tile) : packed.load(row, k_tile);
+    };
+    u32 token = lane_index() % step;
+    if (k_tile < end && token < tile_.tokens) {
+      const u32 k_tile_start = stage_ + (k_tile - first) * layout_.token_tile_bytes();
+      PackedKTile next = load(token);
+#pragma unroll 1
+      do {
+        const PackedKTile current = next;
+        const u32 row = k_tile_start + token * kTokenBytes + token % 8 * 16;
+        token += step;
+        if (token < tile_.tokens) next = load(token);
+        current.dequantize_to_swizzled(row);
+      } while (token < tile_.tokens);
+    }
+    __syncwarp();
+  }
+
+  const Problem& problem_;
+  const Tile& tile_;
+  const Group& record_;
+  const StageLayout layout_;
+  const u32 stage_;
+};
+
+__device__ __forceinline__ void produce_stages(const Problem& problem, Storage& storage, u32 stage) {
+  const u32 full = shared_address(&storage.full[stage]), empty = shared_address(&storage.empty[stage]);
+  u32 turn = stage, parity = 1;  // `turn` counts the stages from the start of the tile
+  TileScheduler scheduler(problem, storage.tile_counts);
+  if (!problem.is_settled) pdl_wait();
+  for (Tile tile; scheduler.next(tile);) {
+    const StageLayout layout{round_up(tile.tokens, kPartTokens)};
+    const u32 k_tiles = ceil_div(tile.k, kTileK), turns = max(layout.stages(k_tiles), 1);
+    const TileLoader loader(problem, tile, layout, shared_address(storage.stages[stage]));
+#pragma unroll 1
+    for (; turn < turns; turn += kStages, parity ^= 1) {
+      const u32 first = turn * layout.k_tiles(), end = min(first + layout.k_tiles(), k_tiles);
+      mbarrier_wait(empty, parity);
+      if (elect_one()) loader.copy_weights(first, end, full);
+      __syncwarp();
+      pdl_wait();
+      loader.load_tokens(first, end);
+      if (turn + 1 == turns) {
+        const Destination destination = load_destination(problem, tile.group, tile.first_token);
+        if (lane_index() == 0) storage.destinations[stage] = destination;
+      }
+      if (turn == 0 && lane_index() == 0) storage.infos[stage] = {tile.tokens, tile.first_n, tile.end_n, k_tiles};
+      mbarrier_arrive(full);
+    }
+    turn -= turns;
+  }
+  // The warp whose stage comes next sends the tile of zero tokens that ends the math warps.
+  if (turn == 0) {
+    mbarrier_wait(empty, parity);
+    if (lane_index() == 0) {
+      storage.infos[stage].tokens = 0;
+      mbarrier_arrive(full);
+    }
+    __syncwarp();
+    mbarrier_arrive(full);
+  }
+}

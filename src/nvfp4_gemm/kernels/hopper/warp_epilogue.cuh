@@ -1,0 +1,98 @@
+// The epilogue of the narrow and medium builds, in which a math warp writes its 16 rows by itself, 16 tokens at a time.
+//
+// In each four accumulators, lane 4 g + q holds tokens 2 q and 2 q + 1 of row g, then the same tokens of row g + 8.
+#pragma once
+#include "dequantize.cuh"
+#include "epilogue_ops.cuh"
+
+constexpr u32 kWarpRows = 16, kMmaTokens = 8, kPartTokens = 16;
+constexpr u32 kPartBytes = kPartTokens * kWarpRows * 2;
+
+using Part = float4[kPartTokens / kMmaTokens];
+
+class WarpEpilogue {
+ public:
+  // `buffer` has `kPartBytes` of shared memory for this warp alone.
+  __device__ __forceinline__ WarpEpilogue(const Destination& destination, const Activation& activation,
+                                          ElementType type, u32 first_n, u32 n, u32 buffer)
+      : activation_(activation),
+        type_(type),
+        buffer_(buffer),
+        rows_(min(n - first_n, kWarpRows)),
+        out_(destination.out + destination.n_stride * activation.channel_of(first_n)),
+        token_stride_(destination.token_stride),
+        n_stride_(destination.n_stride),
+        factors_{destination.factor * kDequantRescale, destination.up_factor * kDequantRescale},
+        stores_words_(destination.takes_wide_stores(type) && rows_ % 8 == 0) {
+    if (!destination.bias) return;
+#pragma unroll
+    for (u32 i = 0; i < 2; ++i) biases_[i] = destination.load_bias(first_n + min(lane_index() / 4 + 8 * i, rows_ - 1));
+  }
+
+  // Stores the part's first `tokens`, each in the output's row `row_of(token)`. The accumulators are overwritten.
+  template <class RowOf>
+  __device__ __forceinline__ void store(Part& acc, u32 tokens, RowOf row_of) const {
+#pragma unroll
+    for (float4& four : acc)
+      four = {scale_and_bias(four.x, factors_[0], biases_[0]), scale_and_bias(four.y, factors_[0], biases_[0]),
+              scale_and_bias(four.z, factors_[1], biases_[1]), scale_and_bias(four.w, factors_[1], biases_[1])};
+    if (activation_.kind != kNoActivation) activate(acc);
+    if (__builtin_expect(stores_words_, true))
+      store_words(acc, tokens, row_of);
+    else
+      store_elements(acc, tokens, row_of);
+  }
+
+ private:
+  __device__ __forceinline__ void activate(Part& acc) const {
+    if (__builtin_expect(activation_.is_general(), false))
+      return activation_.apply_general<sizeof(acc) / sizeof(float)>(reinterpret_cast<float*>(acc));
+#pragma unroll
+    for (float4& four : acc) {
+      four.x = activation_.apply(four.x, four.z);
+      four.y = activation_.apply(four.y, four.w);
+    }
+    if (activation_.is_gated()) return;
+#pragma unroll
+    for (float4& four : acc) {
+      four.z = activation_.apply(four.z);
+      four.w = activation_.apply(four.w);
+    }
+  }
+
+  // Transposes the results, so that two lanes write a token's 32 bytes.
+  template <class RowOf>
+  __device__ __forceinline__ void store_words(const Part& results, u32 tokens, RowOf row_of) const {
+    const u32 lane = lane_index(), token = lane / 16 * 8 + lane % 8, word = lane / 8 % 2;
+    const auto [first, second] = results;
+    __syncwarp();
+    stmatrix_x4_trans(buffer_ + lane * 16,
+                      {round_pair(first.x, first.y, type_), round_pair(first.z, first.w, type_),
+                       round_pair(second.x, second.y, type_), round_pair(second.z, second.w, type_)});
+    __syncwarp();
+    store_global_if(token < tokens && word * 8 < activation_.channel_of(rows_),
+                    out_ + token_stride_ * row_of(token) + word * 16, ld_shared_v4(buffer_ + lane * 16));
+  }
+
+  // The general path, which takes float32 and any stride, alignment or row count.
+  template <class RowOf>
+  __device__ __forceinline__ void store_elements(const Part& results, u32 tokens, RowOf row_of) const {
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) {
+      const u32 token = i / 2 * kMmaTokens + lane_index() % 4 * 2 + i % 2, row = lane_index() / 4;
+      const u64 address = out_ + token_stride_ * row_of(token) + n_stride_ * row;
+      const float4& four = results[i / 2];
+      if (token < tokens && row < rows_) store_element(address, i % 2 ? four.y : four.x, type_);
+      if (token < tokens && row + 8 < rows_) store_element(address + 8 * n_stride_, i % 2 ? four.w : four.z, type_);
+    }
+  }
+
+  const Activation& activation_;
+  const ElementType type_;
+  const u32 buffer_, rows_;
+  const u64 out_;
+  const i64 token_stride_, n_stride_;
+  const float factors_[2];
+  const bool stores_words_;
+  float biases_[2] = {};
+};
