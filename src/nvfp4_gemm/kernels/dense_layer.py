@@ -23,6 +23,7 @@ class DenseLayer(NamedTuple):
     quantizes: bool
     is_batch_invariant: bool
     kernel: str | None
+    precision: str = "exact"
 
     @property
     def optional_parts(self) -> dict[str, View]:
@@ -46,7 +47,7 @@ def lay_out(
 
 def plan_dense_layer(layer: DenseLayer, x: View, out: View, facts: DeviceFacts) -> LaunchPlan:
     group = Group("", x, layer.weights, out, 1.0, layer.bias, ("x", "w"))
-    problem = completed(Problem(Form.LISTED, (group,), None, None, layer.kernel))
+    problem = completed(Problem(Form.LISTED, (group,), None, None, layer.kernel, precision=layer.precision))
 
     def planned(builder: PlanBuilder) -> LaunchPlan:
         a = _quantized(x, layer.input_scale, builder) if layer.quantizes else x
@@ -74,10 +75,12 @@ def plans_of_every_build(
     """Yield plans that launch all that any token count could, each with whether its checks are a call's."""
     activation_type = "nvfp4" if layer.quantizes else dtype
     unsplit = layer._replace(is_batch_invariant=True)
-    for kernel in [layer.kernel] if layer.kernel else default_kernels(facts, activation_type):
+    for kernel in (
+        [layer.kernel] if layer.kernel else default_kernels(facts, activation_type, layer.precision)
+    ):
         for build in dict.fromkeys([*forced_builds(kernel), kernel]):
             yield plan_contiguous(unsplit._replace(kernel=build), dtype, 1, facts), build == kernel
-        if kernel == SPLITTING_KERNEL and not layer.is_batch_invariant:
+        if kernel == SPLITTING_KERNEL and not layer.is_batch_invariant and layer.precision == "exact":
             yield plan_contiguous(layer._replace(kernel=SPLIT_K_BUILD), dtype, 1, facts), True
 
 

@@ -34,17 +34,19 @@ def prepared_layout(facts: DeviceFacts) -> str:
     return next(each.prepared_layout for each in KERNELS.values() if facts.architecture in each.architectures)
 
 
-def refusal(name: str, facts: DeviceFacts, activation_type: str) -> str | None:
-    return kernel_named(name).refusal(facts, activation_type)
+def refusal(name: str, facts: DeviceFacts, activation_type: str, precision: str = "exact") -> str | None:
+    return kernel_named(name).refusal(facts, activation_type, precision)
 
 
-def runnable_kernels(facts: DeviceFacts, activation_type: str = "nvfp4") -> list[str]:
-    return [name for name in KERNELS if refusal(name, facts, activation_type) is None]
+def runnable_kernels(
+    facts: DeviceFacts, activation_type: str = "nvfp4", precision: str = "exact"
+) -> list[str]:
+    return [name for name in KERNELS if refusal(name, facts, activation_type, precision) is None]
 
 
-def default_kernels(facts: DeviceFacts, activation_type: str) -> list[str]:
+def default_kernels(facts: DeviceFacts, activation_type: str, precision: str = "exact") -> list[str]:
     """Return the kernels that `choose_kernel` may pick: none after the first that suits every problem."""
-    runnable = runnable_kernels(facts, activation_type)
+    runnable = runnable_kernels(facts, activation_type, precision)
     last = next(
         (index for index, name in enumerate(runnable) if KERNELS[name].suits is always), len(runnable)
     )
@@ -52,13 +54,20 @@ def default_kernels(facts: DeviceFacts, activation_type: str) -> list[str]:
 
 
 def choose_kernel(problem: Problem, facts: DeviceFacts) -> str:
-    activation_type = problem.groups[0].activation_type if problem.groups else "nvfp4"
-    runnable = runnable_kernels(facts, activation_type)
+    precision = problem.precision
+    any_type = "nvfp4" if precision == "exact" else "float16"
+    activation_type = problem.groups[0].activation_type if problem.groups else any_type
+    runnable = runnable_kernels(facts, activation_type, precision)
     if problem.kernel is not None:
-        if reason := refusal(problem.kernel, facts, activation_type):
+        if reason := refusal(problem.kernel, facts, activation_type, precision):
             remedy = f"Use {' or '.join(runnable)}." if runnable else "No other kernel can either."
             raise ValueError(f"kernel={problem.kernel!r} cannot run this problem: {reason}. {remedy}")
         return problem.kernel
+    if not runnable and precision != "exact":
+        reason = refusal("hopper", facts, activation_type, precision)
+        raise ValueError(
+            f"precision={precision!r} needs the hopper kernel, which cannot run: {reason}. Omit precision."
+        )
     if not runnable:
         reasons = "; ".join(f"{name}: {refusal(name, facts, activation_type)}" for name in KERNELS)
         raise ValueError(f"No kernel runs {activation_type} activations on {facts.name} ({reasons}).")

@@ -3,7 +3,7 @@
 import math
 
 from nvfp4_gemm.kernels.dispatch import choose_kernel, kernel_named
-from nvfp4_gemm.planning.launch_plan import FirstUseCheck, LaunchPlan, PlanBuilder
+from nvfp4_gemm.planning.launch_plan import FirstUseCheck, LaunchPlan, PlanBuilder, precision_option
 from nvfp4_gemm.planning.limits import check_claimed_tiles
 from nvfp4_gemm.planning.problem import Problem
 from nvfp4_gemm.planning.validation import completed
@@ -20,7 +20,11 @@ def plan_gemm(problem: Problem, facts: DeviceFacts, builder: PlanBuilder | None 
     if groups:
         kernel_named(kernel).plan(problem._replace(groups=groups), facts, builder)
     builds = [
-        (("activation_type", group.activation_type), ("is_prepared", group.b.layout == "repacked"))
+        (
+            ("activation_type", group.activation_type),
+            ("is_prepared", group.b.layout == "repacked"),
+            *precision_option(problem.precision),
+        )
         for group in groups
     ]
     return builder.finish(kernel, [FirstUseCheck(kernel, False, build) for build in builds])

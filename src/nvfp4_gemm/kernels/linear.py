@@ -21,7 +21,8 @@ def plan_linear(
     is_forced = problem.kernel == SPLIT_K_BUILD
     problem = completed(problem._replace(kernel=SPLITTING_KERNEL) if is_forced else problem)
     (group,) = problem.groups
-    if is_batch_invariant or choose_kernel(problem, facts) != SPLITTING_KERNEL or not split_k.can_run(group):
+    may_split = not is_batch_invariant and problem.precision == "exact"
+    if not may_split or choose_kernel(problem, facts) != SPLITTING_KERNEL or not split_k.can_run(group):
         return plan_gemm(problem, facts, builder)
     tiling = (forced_tiling if is_forced else choose_tiling)(group, facts)
     if tiling is None:

@@ -76,6 +76,11 @@ struct ProblemBase {
   __device__ __forceinline__ u32 expert(u32 group) const { return form == kListed ? 0 : group; }
   __device__ __forceinline__ u32 matrix(u32 group) const { return form == kCounts ? group : 0; }  // of activations
 
+  // Returns where the scales of FP8 activations start, which are one for each row.
+  __device__ __forceinline__ const float* row_scales(u32 group) const {
+    return global_pointer<const float>(record(group).activation_scales) + u64(matrix(group)) * record(group).tokens;
+  }
+
   // Reads an offset or a count. It is clamped, so that no content of `sizes` leads outside the arrays.
   __device__ __forceinline__ u32 size(u32 index, u32 most) const {
     return min(u32(max(*global_pointer<const i32>(sizes + size_stride * index), 0)), most);

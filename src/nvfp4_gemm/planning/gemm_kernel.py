@@ -49,6 +49,7 @@ class GemmKernel(NamedTuple):
     plan: Callable[[Problem, DeviceFacts, PlanBuilder], None]
     # Those of `formats` that its tensor cores multiply as they are. It dequantizes the others first.
     native_formats: tuple[Formats, ...] = ()
+    precisions: tuple[str, ...] = ("exact",)
     cluster: int = 1  # the SMs that share a tile
     # Whether it should be the default for a problem, rather than the next kernel that can run it.
     suits: Callable[[Problem, DeviceFacts], bool] = always
@@ -57,7 +58,7 @@ class GemmKernel(NamedTuple):
     # so that small checks reach them all.
     forced_builds: tuple["GemmKernel", ...] = ()
 
-    def refusal(self, facts: DeviceFacts, activation_type: str) -> str | None:
+    def refusal(self, facts: DeviceFacts, activation_type: str, precision: str = "exact") -> str | None:
         """Say why it cannot run on a device with activations of a type, or return None if it can."""
         if facts.architecture not in self.architectures:
             needed = " or ".join(self.architectures)
@@ -65,6 +66,10 @@ class GemmKernel(NamedTuple):
         if Formats(activation_type) not in self.formats:
             taken = " or ".join(map(str, self.formats))
             return f"it multiplies {taken}, and the activations are {activation_type}"
+        if precision not in self.precisions:
+            return f"it has no build for precision={precision!r}"
+        if precision == "fp8" and activation_type == "nvfp4":
+            return "precision='fp8' takes float16 or bfloat16 activations, and these are NVFP4"
         if facts.sm_count < self.cluster:
             return f"it runs on clusters of {self.cluster} SMs, and {facts.name} has {facts.sm_count}"
         return None

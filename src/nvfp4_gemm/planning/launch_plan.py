@@ -102,6 +102,10 @@ class FirstUseCheck(NamedTuple):
     options: tuple[tuple[str, object], ...]  # the keywords that choose the build
 
 
+def precision_option(precision: str) -> tuple[tuple[str, object], ...]:
+    return () if precision == "exact" else (("precision", precision),)
+
+
 @dataclass(frozen=True, eq=False)
 class LaunchPlan:
     """`image` holds all parameters. Binding adds a slot's base to some of its words, and encodes the maps."""

@@ -4,7 +4,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from nvfp4_gemm.formats import BLOCK_VALUES
-from nvfp4_gemm.planning.views import View
+from nvfp4_gemm.planning.views import Address, View
 
 SCALE_K = BLOCK_VALUES  # values that share a scale
 TILE_K = 64  # values under one atom of blocked scales
@@ -55,6 +55,9 @@ class Group(NamedTuple):
     alpha: Scalar
     bias: View | None
     names: tuple[str, str] = ("a", "b")  # of the two operands' arguments
+    row_scales: Address | None = (
+        None  # of activations that have been rounded to FP8: a dense float32 for each
+    )
 
     @property
     def a_name(self) -> str:

@@ -84,24 +84,31 @@ def group_fields(group: Group) -> Fields:
         ),
         **_scalar_fields("weight_global", group.b.global_scale),
     }
+    if group.row_scales is not None:
+        fields["activation_scales"] = group.row_scales
     if (bias := group.bias) is not None:
         fields |= {"bias": bias.address, "bias_stride": bias.strides[-1], "bias_type": type_code(bias.dtype)}
     return fields
 
 
-def problem_fields(problem: Problem) -> Fields:
-    """Return how the groups are found, and where each expert's output and bias are."""
-    assert problem.out_type is not None
-    fields = {
+def size_fields(problem: Problem) -> Fields:
+    """Return how the groups are found."""
+    fields: Fields = {
         "form": problem.form,
         "group_count": problem.group_count,
         "is_settled": problem.is_settled,
-        "out_type": type_code(problem.out_type),
     }
-    if problem.form == Form.LISTED:
-        return fields
     if problem.sizes is not None:
         fields |= {"sizes": problem.sizes.address, "size_stride": problem.sizes.strides[0]}
+    return fields
+
+
+def problem_fields(problem: Problem) -> Fields:
+    """Return those, and where each expert's output and bias are."""
+    assert problem.out_type is not None
+    fields = size_fields(problem) | {"out_type": type_code(problem.out_type)}
+    if problem.form == Form.LISTED:
+        return fields
     (group,) = problem.groups
     assert group.out is not None
     if problem.activation is not None:

@@ -15,23 +15,31 @@ struct Results {
   u32 row;  // this thread's first
   float factors[2], biases[2];
   u64 policy;
+  u32 row_scales;  // in FP8, the shared address of that of this lane's first token
 
   template <u32 kFirst, u32 kLength>
   __device__ __forceinline__ void read(float (&values)[kLength]) const {
     Accumulators::read<kFirst, kLength>(values);
-    scale(values);
+    scale(kFirst, values);
   }
 
   template <u32 kLength>
   __device__ __forceinline__ void read_part(u32 part, float (&values)[kLength]) const {
     Accumulators::read_part<kLength>(part, values);
-    scale(values);
+    scale(part * kLength, values);
   }
 
   template <u32 kLength>
-  __device__ __forceinline__ void scale(float (&values)[kLength]) const {
+  __device__ __forceinline__ void scale(u32 first, float (&values)[kLength]) const {
 #pragma unroll
-    for (u32 i = 0; i < kLength; ++i) values[i] = scale_and_bias(values[i], factors[i / 2 % 2], biases[i / 2 % 2]);
+    for (u32 four = 0; four < kLength; four += 4) {
+      const uint2 scales = FP8 ? ld_shared_v2(row_scales + (first + four) * 2 * sizeof(float)) : uint2{};
+#pragma unroll
+      for (u32 i = 0; i < 4; ++i) {
+        const float factor = FP8 ? __fmul_rn(__uint_as_float(i % 2 ? scales.y : scales.x), factors[i / 2]) : factors[i / 2];
+        values[four + i] = scale_and_bias(values[four + i], factor, biases[i / 2]);
+      }
+    }
   }
 };
 
@@ -147,7 +155,14 @@ __device__ __forceinline__ void store_activated(const Results& results, const Ac
   if (lane == 0) atomicMax(global_pointer<u32>(largest), bits);
 }
 
-__device__ __forceinline__ void store_tile(const Tile& tile, const Destination& shared_destination,
+// Returns the FP8 scales of two of a tile's tokens, for each thread of a warpgroup. The mainloop hides these loads.
+__device__ __forceinline__ float2 load_row_scales(const Tile& tile, const Problem& problem, u32 thread) {
+  if (!FP8) return {};
+  const float* scales = problem.row_scales(tile.group) + tile.first_token;
+  return {scales[min(thread % 128, tile.tokens - 1)], scales[min(thread % 128 + 128, tile.tokens - 1)]};
+}
+
+__device__ __forceinline__ void store_tile(const Tile& tile, const Destination& shared_destination, float2 row_scales,
                                            const Problem& problem, Storage& storage, u32 thread) {
   const ElementType type = problem.out_type;
   const Destination destination = shared_destination;
@@ -160,7 +175,7 @@ __device__ __forceinline__ void store_tile(const Tile& tile, const Destination& 
                   tile.tokens,
                   rows,
                   row,
-                  {destination.factor * kDequantRescale, destination.up_factor * kDequantRescale}};
+                  {destination.factor * kWeightRescale, destination.up_factor * kWeightRescale}};
   // Results that stayed in L2 would all have to be written back at once, when the next call dequantizes its
   // activations.
   results.policy = problem.dequant.out ? l2_evict_first() : l2_evict_normal();
@@ -168,6 +183,15 @@ __device__ __forceinline__ void store_tile(const Tile& tile, const Destination& 
 #pragma unroll
     for (u32 i = 0; i < 2; ++i) results.biases[i] = destination.load_bias(first_n + min(row + 8 * i, rows - 1));
   }
+
+#if FP8
+  float* shared_scales = storage.row_scales[warpgroup];
+  named_barrier_sync(kStoreBarriers + warpgroup, 128);  // the last tile's have been read
+  shared_scales[thread % 128] = row_scales.x;
+  shared_scales[thread % 128 + 128] = row_scales.y;
+  named_barrier_sync(kStoreBarriers + warpgroup, 128);
+  results.row_scales = shared_address(shared_scales + thread % 4 * 2);
+#endif
 
   const u32 buffer = shared_address(storage.results[warpgroup]);
   if (problem.activation.kind != kNoActivation)

@@ -2,7 +2,7 @@
 //
 // A cluster's tile is 256 weight rows by up to 256 tokens. With swap-AB, the weights are wgmma's A operand, and are
 // dequantized on their way into registers. The 16-bit activations are its B operand, in shared memory.
-// For smaller groups, see hopper/medium/gemm.cu and hopper/narrow/gemm.cu.
+// In FP8 the same pipelines carry E4M3 (precision.cuh). For smaller groups, see hopper/medium/gemm.cu and hopper/narrow/gemm.cu.
 //
 //   warps  role
 //   0      schedules tiles for the cluster (first CTA only)
@@ -30,13 +30,13 @@
 //   share_stored             8: this CTA's math warps            warp 3
 //   activations_dequantized  warp 3, once every share is done    warp 2
 //   named barriers 1, 2      a math warpgroup, in its epilogue   the same
-//   named barrier 3          the math warps, after a head start  the same
+//   named barrier 3          the math warps, before the tiles    the same
 //   queue                    see tile_queue.cuh
 //
 // Before it exits, a CTA waits for every arrival that its peer still owes it.
 //
-// Macros: PREPARED (weights in the repacked layout, not raw), PERMUTES_K, BFLOAT16 (activations), CTAS, THREADS,
-// MATH_WARPS, BLOCK_M_STEP, MIN_BLOCK_M, MAX_BLOCK_M, BOX_TOKENS, DEQUANT_UNIT_TOKENS, DEQUANT_BATCH_K_TILES,
+// Macros: PREPARED (weights in the repacked layout, not raw), PERMUTES_K, BFLOAT16 or FP8 (activations), CTAS,
+// THREADS, MATH_WARPS, BLOCK_M_STEP, MIN_BLOCK_M, MAX_BLOCK_M, BOX_TOKENS, DEQUANT_UNIT_TOKENS, DEQUANT_BATCH_K_TILES,
 // SHARED_BYTES, TABLE_BYTES.
 #include "hopper/epilogue.cuh"
 #include "hopper/mainloop.cuh"
@@ -53,6 +53,7 @@ __device__ __forceinline__ void compute_tiles(const Problem& problem, Storage& s
     const u32 tokens = uniform(tile.tokens);
     if (tokens == 0) return;
     const u32 first_k_tile = uniform(tile.first_k_tile), end_k_tile = uniform(tile.end_k_tile);
+    const float2 row_scales = load_row_scales(tile, problem, thread);
 
     if (end_k_tile == 0) {
       const float zeros[Accumulators::kCount] = {};
@@ -67,7 +68,7 @@ __device__ __forceinline__ void compute_tiles(const Problem& problem, Storage& s
     if (stores_partials)
       Fixup::store(problem, tokens, thread);
     else
-      store_tile(tile, destination, problem, storage, thread);
+      store_tile(tile, destination, row_scales, problem, storage, thread);
     __syncwarp();
     if (lane_index() == 0) {
       if (stores_partials) mbarrier_arrive(shared_address(&storage.partials_stored));
@@ -166,6 +167,11 @@ extern "C" __global__ void __launch_bounds__(HopperPolicy::kThreads, 1) __cluste
       if (warp == 3) release_tiles(problem, storage);
     }
   } else {
+#if FP8
+    static_assert(kMathThreads == MagnitudeTable::kEntries);
+    storage.magnitudes.fill(threadIdx.x - 128);
+    named_barrier_sync(kMathBarrier, kMathThreads);
+#endif
     if (dequantizes)
       dequantize_activations(problem, storage, warp - 4);
     else

@@ -22,7 +22,7 @@ class HeadStart {
     const u32 token = (math_warp >> has_two) * 8 + lane_index() % 8;
     token_step_ = 8 * kMathWarps >> has_two;
     tokens_left_ = k_tiles ? tile.tokens - token : 0;
-    offset_ = k_tile * ActivationPipelineState::k_tile_bytes(wgmma_block_m(tile.tokens)) + token * kTokenBytes +
+    offset_ = k_tile * ActivationPipelineState::k_tile_bytes(wgmma_block_m(tile.tokens)) + token * kRowBytes +
               token % 8 * 16;
     const PackedTokens source(problem, problem.record(tile.group), problem.matrix(tile.group));
 #pragma unroll
@@ -34,7 +34,7 @@ class HeadStart {
   // The loop is rolled, because fetching instructions for the first time takes longer than running them.
   __device__ __forceinline__ void store(Storage& storage) {
 #pragma unroll 1
-    for (; tokens_left_ > 0; tokens_left_ -= token_step_, offset_ += token_step_ * kTokenBytes) {
+    for (; tokens_left_ > 0; tokens_left_ -= token_step_, offset_ += token_step_ * kRowBytes) {
       items_[0].dequantize_to_swizzled(shared_address(storage.activations) + offset_);
 #pragma unroll
       for (u32 i = 1; i < kItems; ++i) items_[i - 1] = items_[i];
@@ -43,7 +43,7 @@ class HeadStart {
     fence_proxy_async();
   }
 
-  static __device__ __forceinline__ void finish() { named_barrier_sync(kHeadStartBarrier, kMathThreads); }
+  static __device__ __forceinline__ void finish() { named_barrier_sync(kMathBarrier, kMathThreads); }
 
  private:
   static constexpr u32 kItems = HopperPolicy::kMaxBlockM / 8 / kMathWarps;

@@ -3,6 +3,7 @@
 #pragma once
 #include "activation_dequantizer.cuh"
 #include "hopper/params.cuh"
+#include "live_rows.cuh"
 
 // A whole warp uses it, once the sizes may be read. Every warp of the grid finds the same.
 class LiveUnits {
@@ -11,16 +12,7 @@ class LiveUnits {
 
   __device__ __forceinline__ explicit LiveUnits(const Problem& problem) : end(problem.dequant_units), problem_(problem) {
     if (problem.form == kListed) return;
-    // Offsets may rise and fall, so it takes all of them to bound the rows.
-    u32 lowest = ~0u, highest = 0;
-#pragma unroll 2
-    for (u32 index = lane_index(); index < problem.group_count + (problem.form == kOffsets); index += 32) {
-      const u32 size = problem.size(index, problem.record(0).tokens);
-      lowest = min(lowest, size);
-      highest = max(highest, size);
-    }
-    highest = __reduce_max_sync(kAllLanes, highest);
-    lowest = problem.form == kOffsets ? __reduce_min_sync(kAllLanes, lowest) : 0;
+    const auto [lowest, highest] = live_rows(problem);
     if (lowest == highest) {
       end = 0;
     } else if (problem.form == kOffsets) {

@@ -27,7 +27,7 @@ class Mainloop {
     weights_.acquire();
     weights_.load(k_tile % kKTilesPerBlock);
     weights_.dequantize(even);
-    weights_.load(k_tile % kKTilesPerBlock + 1);
+    weights_.load(k_tile % kKTilesPerBlock + kRowKTiles);
     wait_activations();
 #define RUN_LOOP_AT(BLOCK_M)  \
   case BLOCK_M / kBlockMStep: \
@@ -52,10 +52,10 @@ class Mainloop {
       u32 held = pipeline_.stage;  // the oldest stage not yet released
       issue<kBlockM>(even, descriptor(kStageBytes, 0), k_tile > 0);
 #pragma unroll
-      for (u32 k_index = 1; k_index < kUnrolledKTiles; ++k_index) {
-        Fragments& fragments = k_index % 2 ? odd : even;
+      for (u32 k_index = kRowKTiles; k_index < kUnrolledKTiles; k_index += kRowKTiles) {
+        Fragments& fragments = k_index / kRowKTiles % 2 ? odd : even;
         weights_.dequantize(fragments);
-        if (k_index + 1 < kUnrolledKTiles) weights_.load(k_index + 1);
+        if (k_index + kRowKTiles < kUnrolledKTiles) weights_.load(k_index + kRowKTiles);
         const bool starts_stage = k_index % kStageKTiles == 0;
         if (starts_stage) {
           pipeline_.advance(kStages);
@@ -63,7 +63,7 @@ class Mainloop {
         }
         issue<kBlockM>(fragments, descriptor(kStageBytes, k_index % kStageKTiles * pipeline_.k_tile_bytes(kBlockM)),
                        true);
-        if (k_index + 1 == kUnrolledKTiles) break;
+        if (k_index + kRowKTiles == kUnrolledKTiles) break;
         wgmma_wait<1>();
         if (starts_stage) {
           release_activations(held);
@@ -82,9 +82,9 @@ class Mainloop {
       const u32 last = pipeline_.stage;
       if (k_tile < end_k_tile) pipeline_.advance(kStages);
       wgmma_wait<1>();
-      if (kStageKTiles == 1) release_activations(held);
+      if (kStageKTiles == kRowKTiles) release_activations(held);
       weights_.dequantize(even);
-      weights_.load(next_k_index + 1);
+      weights_.load(next_k_index + kRowKTiles);
       // The branch in this wait also keeps ptxas from moving the wgmma wait above the dequantizing.
       wait_activations();
       wgmma_wait<0>();

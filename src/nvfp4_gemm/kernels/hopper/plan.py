@@ -4,13 +4,14 @@ from collections.abc import Callable
 
 from nvfp4_gemm.kernels.hopper import wide
 from nvfp4_gemm.kernels.hopper.choice import fastest_build
+from nvfp4_gemm.kernels.hopper.fp8.plan import with_fp8_operands
 from nvfp4_gemm.kernels.hopper.medium import plan as medium
 from nvfp4_gemm.kernels.hopper.narrow import plan as narrow
-from nvfp4_gemm.kernels.hopper.variants import MEDIUM, NARROW, WIDE, build_key
+from nvfp4_gemm.kernels.hopper.variants import MEDIUM, NARROW, QUANTIZE_ROWS, WIDE, build_key
 from nvfp4_gemm.kernels.layout.tiles import by_weight_layout, count_claimed_tiles
 from nvfp4_gemm.planning.gemm_kernel import W4A4, W4A16, Fusion, GemmKernel
 from nvfp4_gemm.planning.launch_plan import PlanBuilder
-from nvfp4_gemm.planning.problem import ATOM_ROWS, Problem
+from nvfp4_gemm.planning.problem import ATOM_ROWS, PRECISIONS, Problem
 from nvfp4_gemm.planning.validation import LARGEST_SIZE
 from nvfp4_gemm.runtime.device import DeviceFacts
 
@@ -21,6 +22,8 @@ _FUSIONS = {"wide": Fusion.AMAX, "medium": Fusion.GATHER, "narrow": Fusion.SORT}
 
 def _key(problem: Problem) -> tuple[bool, str]:
     group = problem.groups[0]
+    if problem.precision == "fp8":
+        return build_key(True, "fp8")
     return build_key(group.b.layout == "repacked", group.activation_type)
 
 
@@ -36,20 +39,27 @@ def _kernel(name: str, choose: Callable[[Problem, list[str], DeviceFacts], str])
         return choose(part, _possible_builds(part), facts)
 
     def plan(problem: Problem, facts: DeviceFacts, builder: PlanBuilder) -> None:
+        if problem.precision == "fp8":
+            problem = with_fp8_operands(problem, facts, builder)
         for part, _ in by_weight_layout(problem):
             build = build_for(part, facts)
             _PLANNERS[build](part, _VARIANTS[build][_key(part)], facts, builder)
+
+    def fusions(problem: Problem, facts: DeviceFacts) -> Fusion:
+        own = _FUSIONS[build_for(problem, facts)]
+        return own | Fusion.GATHER if problem.precision == "fp8" else own
 
     return GemmKernel(
         name=name,
         architectures=("sm_90a",),
         gpus="H100 or H200",
-        variants=tuple(variant for variants in _VARIANTS.values() for variant in variants.values()),
+        variants=(*WIDE.values(), *MEDIUM.values(), *NARROW.values(), QUANTIZE_ROWS),
         formats=W4A4 + W4A16,
         prepared_layout="repacked",
         plan=plan,
         cluster=wide.CTAS,
-        fusions=lambda problem, facts: _FUSIONS[build_for(problem, facts)],
+        fusions=fusions,
+        precisions=PRECISIONS,
     )
 
 

@@ -149,23 +149,23 @@ __device__ __forceinline__ void load_activations(const Problem& problem, Storage
       if (dequantizes_activations(problem)) DequantPhase(problem, storage).wait();
       activations_exist = true;
     }
-    u32 own_k_tile = k_tile + cluster_rank();
+    u32 own_k_tile = k_tile + cluster_rank() * kRowKTiles;
 #pragma unroll 1
     for (; k_tile < end_k_tile; k_tile += stage_k_tiles, pipeline.advance(stages)) {
       const u32 stage_end = min(k_tile + stage_k_tiles, end_k_tile), full = full_barriers + 8 * pipeline.stage;
       mbarrier_wait(empty_barriers + 8 * pipeline.stage, pipeline.parity() ^ 1);
-      mbarrier_arrive_expect_tx(full, (stage_end - k_tile) * loaded_tokens * kTokenBytes);
+      mbarrier_arrive_expect_tx(full, (stage_end - k_tile) * loaded_tokens * (kRowBytes / kRowKTiles));
       // This arrives even if it has no k-tile to load for the stage, so that neither CTA runs ahead of the other.
       remote_mbarrier_arrive(peer_full_barriers + 8 * pipeline.stage);
 #pragma unroll 1
-      for (; own_k_tile < stage_end; own_k_tile += kCtas) {
+      for (; own_k_tile < stage_end; own_k_tile += kCtas * kRowKTiles) {
         const u32 buffer = first_stage + pipeline.stage * stage_bytes + (own_k_tile - k_tile) * k_tile_bytes;
         const u32 row = first_map_row + own_k_tile * rows_per_k_tile;
         // A k-tile of padding gets a column outside the tensor map, where TMA fills in zeros.
         const u32 column = own_k_tile * (own_k_tile < tile.end_k_tile ? k_step : kTileK);
 #pragma unroll
         for (u32 token = 0; token < HopperPolicy::kMaxBlockM; token += kBoxTokens) {
-          tma_load_multicast(buffer + token * kTokenBytes, map, column, row + token, matrix, full, 0b11);
+          tma_load_multicast(buffer + token * kRowBytes, map, column, row + token, matrix, full, 0b11);
           if (token + kBoxTokens >= loaded_tokens) break;
         }
       }

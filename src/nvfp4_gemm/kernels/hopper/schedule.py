@@ -30,11 +30,14 @@ class Costs:
         )
         self.block_n = variant.constant("CTAS") * ATOM_ROWS
         self._is_bfloat16 = variant.constant("BFLOAT16")
+        self._is_fp8 = variant.constant("FP8")
         self._unrolls = variant.constant("PREPARED") or variant.constant("PERMUTES_K")
 
     def k_block(self, tokens: int) -> int:
         is_fine = 32 < tokens <= 128 or 160 < tokens <= 224
         block_m = round_up(tokens, 16 if is_fine else 32)
+        if self._is_fp8:
+            return max(54 + block_m * 10 // 32, 8 + block_m // 2)
         dequantizing = 56 + block_m * 21 // 32 if self._is_bfloat16 else 50 + block_m * 20 // 32
         return max(dequantizing, 8 + block_m * 31 // 32, block_m * 35 // 32 - 21)
 
@@ -45,8 +48,15 @@ class Costs:
     def tile(self, block_m: int, k: int) -> int:
         return ceil_div(k, BLOCK_K) * self.k_block(block_m) + self.ends(block_m)
 
+    def block_m_for(self, cost: float, k: int) -> float:
+        """Return about how many tokens a tile of this cost has."""
+        k_blocks = ceil_div(k, BLOCK_K)
+        if self._is_fp8:
+            return (cost - _START_COST - 54 * k_blocks) / (k_blocks * 10 / 32 + 11 / 16)
+        return (cost - _START_COST) / (k_blocks + 11 / 16) - 4
+
     def k_split_step(self, tokens: int) -> int:
-        return _K_TILES if self._unrolls and tokens <= 112 else _K_TILES // 2
+        return _K_TILES if self._is_fp8 or (self._unrolls and tokens <= 112) else _K_TILES // 2
 
 
 class MBlock(NamedTuple):
@@ -101,7 +111,7 @@ def _cut_along_m(groups: Sequence[Group], costs: Costs, workers: int) -> list[MB
     budget = 1.2 * total / workers
     m_blocks = []
     for index, group in enumerate(groups):
-        affordable = (budget - _START_COST) / (ceil_div(group.k, BLOCK_K) + 11 / 16) - 4
+        affordable = costs.block_m_for(budget, group.k)
         most_steps = ceil_div(int(min(max(affordable, costs.narrowest), costs.widest)), costs.step)
         steps = ceil_div(group.tokens, costs.step)
         block_m = ceil_div(steps, ceil_div(steps, most_steps)) * costs.step

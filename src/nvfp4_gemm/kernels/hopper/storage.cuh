@@ -1,7 +1,7 @@
 // The Hopper kernel's sizes, costs and shared memory.
 #pragma once
 #include "hopper/stream_k_fixup.cuh"
-#include "hopper/weight_stage.cuh"
+#include "hopper/precision.cuh"
 #include "scheduler.cuh"
 #include "tile_queue.cuh"
 
@@ -12,21 +12,19 @@ constexpr u32 kMathThreads = 32 * kMathWarps;
 constexpr u32 kWeightStages = 4;
 constexpr u32 kWeightStageBytes = kKTilesPerBlock * kRepackedTileBytes;
 constexpr u32 kRawScalesOffset = WeightStage::kRawScalesOffset;
-constexpr u32 kTokenBytes = 2 * kTileK;
 constexpr u32 kMaxActivationStages = 8;
-constexpr u32 kActivationPipelineBytes = 135 * 1024;
+constexpr u32 kActivationPipelineBytes = (FP8 ? 128 : 135) * 1024;
 constexpr u32 kBoxTokens = BOX_TOKENS;
 constexpr u32 kStagedTokens = 64;
 constexpr u32 kStoreBarriers = 1;  // the first of two named barriers, one for each math warpgroup
-constexpr u32 kHeadStartBarrier = 3;
-constexpr bool kTakesNvfp4 = !BFLOAT16 && (PREPARED || PERMUTES_K);
+constexpr u32 kMathBarrier = 3;
 static_assert(THREADS == kMathThreads + 128 && BLOCK_M_STEP == kBlockMStep && MAX_BLOCK_M == 2 * Accumulators::kCount);
 
 // Returns the k-tiles in one iteration of the mainloop. With few tokens the loop's overhead shows, so an iteration is a
 // whole k-block. It is half of one for more tokens, to compile faster, and for raw weights with k in order,
 // which need more registers.
 __device__ constexpr u32 unrolled_k_tiles(u32 tokens) {
-  return (PREPARED || PERMUTES_K) && tokens <= 112 ? kKTilesPerBlock : kKTilesPerBlock / 2;
+  return FP8 || ((PREPARED || PERMUTES_K) && tokens <= 112) ? kKTilesPerBlock : kKTilesPerBlock / 2;
 }
 
 // Costs count the time in which the tensor cores multiply one token by 128 rows and 256 k: 16 cycles.
@@ -41,11 +39,13 @@ struct HopperPolicy {
   // and memory for the largest tiles.
   static __device__ __forceinline__ u32 k_block_cost(u32 tokens) {
     const u32 block_m = wgmma_block_m(tokens);
+    if (FP8) return max(54 + block_m * 10 / 32, 8 + block_m / 2);
     const u32 dequantizing = BFLOAT16 ? 56 + block_m * 21 / 32 : 50 + block_m * 20 / 32;
     return max(max(dequantizing, 8 + block_m * 31 / 32), block_m * 35 / 32 - 21);
   }
   static __device__ __forceinline__ u32 tile_cost(u32 block_m) { return kStartCost + block_m * 11 / 16; }
   static __device__ __forceinline__ float block_m_for(float cost, u32 k_blocks) {
+    if (FP8) return __fdividef(cost - kStartCost - 54.0f * k_blocks, k_blocks * (10.0f / 32) + 11.0f / 16);
     return __fdividef(cost - kStartCost, k_blocks + 11.0f / 16) - 4;
   }
   static __device__ __forceinline__ u32 k_split_step(u32 tokens) { return unrolled_k_tiles(tokens); }
@@ -72,6 +72,10 @@ struct Storage {
   u8 weights[kWeightStages][kWeightStageBytes];
   u8 activations[kActivationPipelineBytes];
   u8 results[kMathWarps / 4][kStagedTokens * 128];
+#if FP8
+  MagnitudeTable magnitudes;
+  float row_scales[kMathWarps / 4][HopperPolicy::kMaxBlockM];
+#endif
   TileQueue<Tile, kCtas> queue;
   u64 weights_full[kWeightStages], weights_empty[kWeightStages];
   u64 activations_full[kMaxActivationStages], activations_empty[kMaxActivationStages];
@@ -91,9 +95,10 @@ struct ActivationPipelineState {
   u32 parities = 0;  // bit s is the parity of stage s's next use
 
   static __device__ constexpr u32 stage_k_tiles(u32 block_m) {
+    if (FP8) return block_m <= 128 ? 4 : 2;
     return (PREPARED || PERMUTES_K) && block_m <= 64 ? 4 : block_m <= 128 ? 2 : 1;
   }
-  static __device__ constexpr u32 k_tile_bytes(u32 block_m) { return block_m * kTokenBytes; }
+  static __device__ constexpr u32 k_tile_bytes(u32 block_m) { return block_m * (kRowBytes / kRowKTiles); }
   static __device__ constexpr u32 stage_bytes(u32 block_m) { return stage_k_tiles(block_m) * k_tile_bytes(block_m); }
   static __device__ constexpr u32 stages(u32 block_m) {
     const u32 fitting = kActivationPipelineBytes / stage_bytes(block_m);

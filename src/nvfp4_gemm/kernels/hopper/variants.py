@@ -15,6 +15,7 @@ def _build(
         "PREPARED": int(is_prepared),
         "PERMUTES_K": int(activation_type == "nvfp4"),
         "BFLOAT16": int(activation_type == "bfloat16"),
+        "FP8": int(activation_type == "fp8"),
         "SHARED_BYTES": shared_bytes,
         "TABLE_BYTES": TABLE_BYTES,
     }
@@ -36,6 +37,7 @@ def build_key(is_prepared: bool, activation_type: str) -> tuple[bool, str]:
 
 
 _PREPARED = (True, "float16"), (True, "bfloat16")
+_FP8 = True, "fp8"
 
 WIDE = {
     key: _build(
@@ -56,12 +58,20 @@ WIDE = {
         HEAD_TOKENS=128,
         PREFETCHED_K_TILES=4,
     )
-    for key in (*_PREPARED, (False, "nvfp4"), (False, "float16"), (False, "bfloat16"))
+    for key in (*_PREPARED, _FP8, (False, "nvfp4"), (False, "float16"), (False, "bfloat16"))
 }
 
 MEDIUM = {
-    key: _build("medium", key, _SM_SHARED_BYTES, THREADS=640, BLOCK_N=256, MAX_BLOCK_M=96, TILE_COST=64)
-    for key in _PREPARED
+    key: _build(
+        "medium",
+        key,
+        _SM_SHARED_BYTES,
+        THREADS=640,
+        BLOCK_N=256,
+        MAX_BLOCK_M=96,
+        TILE_COST=160 if key == _FP8 else 64,
+    )
+    for key in (*_PREPARED, _FP8)
 }
 
 # It needs `SHARED_BYTES`, but some launches ask for more, to keep each SM to one CTA.
@@ -69,3 +79,12 @@ NARROW = {
     key: _build("narrow", key, 120 * 1024, THREADS=384, MAX_BLOCK_M=16, SHARED_BYTES=110 * 1024)
     for key in (*_PREPARED, (False, "nvfp4"))
 }
+
+QUANTIZE_ROWS = Variant(
+    "fp8_quantize_rows",
+    "hopper/fp8/quantize_rows.cu",
+    "fp8_quantize_rows",
+    ("sm_90a",),
+    (("THREADS", 128), ("TABLE_BYTES", TABLE_BYTES)),
+    runs_beside_gemm=True,
+)

@@ -2,8 +2,8 @@
 //
 // In each four accumulators, lane 4 g + q holds tokens 2 q and 2 q + 1 of row g, then the same tokens of row g + 8.
 #pragma once
-#include "dequantize.cuh"
 #include "epilogue_ops.cuh"
+#include "hopper/precision.cuh"
 
 constexpr u32 kWarpRows = 16, kMmaTokens = 8, kPartTokens = 16;
 constexpr u32 kPartBytes = kPartTokens * kWarpRows * 2;
@@ -22,7 +22,7 @@ class WarpEpilogue {
         out_(destination.out + destination.n_stride * activation.channel_of(first_n)),
         token_stride_(destination.token_stride),
         n_stride_(destination.n_stride),
-        factors_{destination.factor * kDequantRescale, destination.up_factor * kDequantRescale},
+        factors_{destination.factor * kWeightRescale, destination.up_factor * kWeightRescale},
         stores_words_(destination.takes_wide_stores(type) && rows_ % 8 == 0) {
     if (!destination.bias) return;
 #pragma unroll
@@ -30,12 +30,20 @@ class WarpEpilogue {
   }
 
   // Stores the part's first `tokens`, each in the output's row `row_of(token)`. The accumulators are overwritten.
+  // In FP8, lane t gives the scale of token t.
   template <class RowOf>
-  __device__ __forceinline__ void store(Part& acc, u32 tokens, RowOf row_of) const {
+  __device__ __forceinline__ void store(Part& acc, u32 tokens, RowOf row_of, float row_scale = 1.0f) const {
 #pragma unroll
-    for (float4& four : acc)
-      four = {scale_and_bias(four.x, factors_[0], biases_[0]), scale_and_bias(four.y, factors_[0], biases_[0]),
-              scale_and_bias(four.z, factors_[1], biases_[1]), scale_and_bias(four.w, factors_[1], biases_[1])};
+    for (u32 i = 0; i < kPartTokens / kMmaTokens; ++i) {
+      float scales[2];
+#pragma unroll
+      for (u32 j = 0; j < 2; ++j)
+        if (FP8) scales[j] = __shfl_sync(kAllLanes, row_scale, i * kMmaTokens + lane_index() % 4 * 2 + j);
+      const auto scaled = [&](float value, u32 row, u32 token) {
+        return scale_and_bias(value, FP8 ? __fmul_rn(scales[token], factors_[row]) : factors_[row], biases_[row]);
+      };
+      acc[i] = {scaled(acc[i].x, 0, 0), scaled(acc[i].y, 0, 1), scaled(acc[i].z, 1, 0), scaled(acc[i].w, 1, 1)};
+    }
     if (activation_.kind != kNoActivation) activate(acc);
     if (__builtin_expect(stores_words_, true))
       store_words(acc, tokens, row_of);

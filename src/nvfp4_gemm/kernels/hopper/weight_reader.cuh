@@ -5,7 +5,7 @@
 class WeightReader {
  public:
   __device__ __forceinline__ WeightReader(Storage& storage, u32 thread)
-      : storage_(storage), first_stage_(shared_address(storage.weights), thread) {}
+      : storage_(storage), first_stage_(weights_at(shared_address(storage.weights), thread, storage)) {}
 
   __device__ __forceinline__ void acquire() {
     const u32 stage = iter_ % kWeightStages;
@@ -13,7 +13,7 @@ class WeightReader {
     stage_offset_ = stage * kWeightStageBytes;
   }
 
-  // Loads the k-tile that has this index within the stage.
+  // Loads the k-tile that has this index within the stage, and in FP8 the next one too.
   __device__ __forceinline__ void load(u32 k_index) { loaded_ = first_stage_.load(stage_offset_, k_index); }
 
   // Returns the stage to the producer, after the last load from it. Every lane arrives, because that costs no more than
@@ -28,8 +28,8 @@ class WeightReader {
 
  private:
   Storage& storage_;
-  const WeightStage first_stage_;
+  const Weights first_stage_;
   u32 stage_offset_;
   u32 iter_ = 0;
-  WeightStage::KTile loaded_;
+  LoadedWeights loaded_;
 };

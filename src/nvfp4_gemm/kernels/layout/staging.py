@@ -1,9 +1,10 @@
 """Brings operands into the layouts that a kernel takes, through a copy on each run where it must."""
 
 import math
+from collections.abc import Mapping
 
 from nvfp4_gemm.formats import blocked_size
-from nvfp4_gemm.kernels.layout.rearrange import Rearranger
+from nvfp4_gemm.kernels.layout.rearrange import Rearranger, repacked_bytes
 from nvfp4_gemm.planning.problem import Quantized
 from nvfp4_gemm.planning.views import ALIGNMENT, Address, View, dense_view, round_up
 from nvfp4_gemm.runtime.device import TensorMapSpec
@@ -43,6 +44,23 @@ class Stager(Rearranger):
         blocked = self.builder.scratch(math.prod(tensor.shape[:-2]) * blocked_size(*tensor.shape[-2:]))
         self.block_scales(scales, blocked)
         return blocked
+
+    def repacked(self, weights: Mapping[str, Quantized]) -> list[Quantized]:
+        """Return the weights in the repacked layout."""
+        raw = {name: b for name, b in weights.items() if b.layout != "repacked" and math.prod(b.shape)}
+        scales = {name: self.blocked_scales(f"{name}.scales", b, alignment=1) for name, b in raw.items()}
+        self.flush()
+        results = []
+        for name, b in weights.items():
+            if b.layout != "repacked":
+                shape = *b.shape[:-2], repacked_bytes(*b.shape[-2:])
+                data = dense_view(self.builder.scratch(math.prod(shape)), "uint8", 1, shape)
+                if name in raw:
+                    self.builder.staged.append(f"{name}.data")
+                    self.repack(b.data, scales[name], data.address)
+                b = b._replace(layout="repacked", data=data, scales=data)
+            results.append(b)
+        return results
 
     def _copied(self, name: str, view: View, pitch_multiple: int) -> View:
         self.builder.staged.append(name)

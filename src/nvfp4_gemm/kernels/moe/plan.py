@@ -13,7 +13,7 @@ from nvfp4_gemm.kernels.layout.staging import Stager
 from nvfp4_gemm.kernels.moe.passes import AMAX_BYTES, Passes, packed_bytes, packed_rows
 from nvfp4_gemm.kernels.moe.weights import Projection
 from nvfp4_gemm.planning.gemm_kernel import Fusion
-from nvfp4_gemm.planning.launch_plan import FirstUseCheck, LaunchPlan, PlanBuilder
+from nvfp4_gemm.planning.launch_plan import FirstUseCheck, LaunchPlan, PlanBuilder, precision_option
 from nvfp4_gemm.planning.problem import MOST_UNSORTED_PAIRS, Form, FusedActivation, Group, Problem, Unsorted
 from nvfp4_gemm.planning.validation import LARGEST_SIZE, check_element_alignment, check_float_type
 from nvfp4_gemm.planning.views import ALIGNMENT, NULL, View, dense_view, round_up
@@ -55,7 +55,7 @@ def plan_layer(layer: Layer, call: LayerCall, facts: DeviceFacts) -> LaunchPlan:
     _check_call(layer, call)
     builder = PlanBuilder()
     kernels = _LayerPlanner(layer, call, facts, builder).plan() if call.x.size else ()
-    options = ("dtype", call.x.dtype), ("quantizes", layer.quantizes)
+    options = ("dtype", call.x.dtype), ("quantizes", layer.quantizes), *precision_option(layer.precision)
     return builder.finish(checks=[FirstUseCheck(kernel, True, options) for kernel in kernels])
 
 
@@ -139,7 +139,16 @@ class _LayerPlanner:
         group = Group("", a, projection.weights, out, 1.0, projection.bias)
         offsets, named = self._passes.offsets, self._layer.kernel
         # The offsets are settled: the launch before a GEMM starts its dependents only after the sort.
-        return Problem(Form.OFFSETS, (group,), offsets, out.dtype, named, activation, is_settled=True)
+        return Problem(
+            Form.OFFSETS,
+            (group,),
+            offsets,
+            out.dtype,
+            named,
+            activation,
+            is_settled=True,
+            precision=self._layer.precision,
+        )
 
     def _fusions(self, problem: Problem) -> Fusion:
         return kernel_named(choose_kernel(problem, self._facts)).fusions(problem, self._facts)

@@ -97,6 +97,25 @@ __device__ __forceinline__ u16 narrow_to_e4m3(u32 pair) {
   return bytes;
 }
 
+// Rounds four floats to E4M3 bytes, with the first in the lowest, from sm_89 on. NaN gives 0x7F.
+// ISA: cvt, #data-movement-and-conversion-instructions-cvt
+__device__ __forceinline__ u32 pack_e4m3(float first, float second, float third, float fourth) {
+  u32 bytes;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; "
+      "mov.b32 %0, {low, high}; }"
+      : "=r"(bytes)
+      : "f"(first), "f"(second), "f"(third), "f"(fourth));
+  return bytes;
+}
+
+// Picks four of eight bytes by the low four nibbles of `picks`, which are under 8. `__byte_perm` would mask them again.
+// ISA: prmt, #data-movement-and-conversion-instructions-prmt
+__device__ __forceinline__ u32 pick_bytes(uint2 bytes, u32 picks) {
+  u32 picked;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(bytes.x), "r"(bytes.y), "r"(picks));
+  return picked;
+}
+
 // Takes the bits of `chosen` where `kMask` is set and those of `other` elsewhere, in one instruction.
 // ISA: lop3, #logic-and-shift-instructions-lop3
 template <u32 kMask>

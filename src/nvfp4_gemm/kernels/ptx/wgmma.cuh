@@ -1,5 +1,5 @@
-// Warpgroup MMA on sm_90a: 64 rows from registers times `kBlockM` rows from shared memory, 16 k deep.
-// Macros: BFLOAT16, the type of both operands.
+// Warpgroup MMA on sm_90a: 64 rows from registers times `kBlockM` rows from shared memory, 32 bytes of k deep.
+// Macros: BFLOAT16 or FP8, the type of both operands if not float16.
 // "ISA" gives a section of https://docs.nvidia.com/cuda/parallel-thread-execution/ and its anchor.
 #pragma once
 #include "integers.cuh"
@@ -16,7 +16,7 @@ __device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
 }
 
-// Returns the low word of a shared-memory descriptor. Adding 2 to it advances by 16 k. The high word is constant: rows
+// Returns the low word of a shared-memory descriptor. Adding 2 to it advances by one step. The high word is constant: rows
 // have 128 bytes in TMA's 128-byte swizzle (bit 62), and every eight rows take 1024 bytes (bits 32 to 45).
 // ISA: Matrix Descriptor Format, #asynchronous-warpgroup-level-matrix-shared-memory-layout-matrix-descriptor
 __device__ __forceinline__ u32 smem_descriptor(u32 address) { return (address & 0x3FFFF) >> 4; }
@@ -89,10 +89,15 @@ __device__ constexpr u32 wgmma_block_m(u32 rows) {
   return is_fine ? round_up(rows, 16) : round_up(rows, 32);
 }
 
-#if BFLOAT16
-#define WGMMA_TYPES "f32.bf16.bf16"
+#if FP8
+#define WGMMA_TYPES "k32.f32.e4m3.e4m3"
+#define WGMMA_LAYOUT ""
+#elif BFLOAT16
+#define WGMMA_TYPES "k16.f32.bf16.bf16"
+#define WGMMA_LAYOUT ", 0"
 #else
-#define WGMMA_TYPES "f32.f16.f16"
+#define WGMMA_TYPES "k16.f32.f16.f16"
+#define WGMMA_LAYOUT ", 0"
 #endif
 
 // Adds the product to the accumulators, or overwrites them with it if `adds` is false.
@@ -105,9 +110,9 @@ __device__ void wgmma(uint4 a, u32 b, bool adds);
   __device__ __forceinline__ void wgmma<BLOCK_M>(uint4 a, u32 b, bool adds) {              \
     asm volatile(                                                                          \
         "{ .reg .pred p; .reg .b64 b; setp.ne.b32 p, %5, 0; mov.b64 b, {%4, 0x40000040}; " \
-        "wgmma.mma_async.sync.aligned.m64n" #BLOCK_M "k16." WGMMA_TYPES " {" ACC_##BLOCK_M \
+        "wgmma.mma_async.sync.aligned.m64n" #BLOCK_M WGMMA_TYPES " {" ACC_##BLOCK_M        \
         "}, "                                                                              \
-        "{%0, %1, %2, %3}, b, p, 1, 1, 0; }"                                               \
+        "{%0, %1, %2, %3}, b, p, 1, 1" WGMMA_LAYOUT "; }"                                  \
         :                                                                                  \
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b), "r"(u32(adds)));                 \
   }

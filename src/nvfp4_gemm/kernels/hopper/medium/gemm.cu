@@ -18,7 +18,7 @@
 //   full[s]        33: warp 16 + s, one lane before and all after; the bytes  warps 0-15
 //   empty[s]       512: the lanes of warps 0-15                               warp 16 + s
 //
-// Macros: PREPARED (always 1), BFLOAT16 (activations), THREADS, BLOCK_N, MAX_BLOCK_M, TILE_COST, SHARED_BYTES,
+// Macros: PREPARED (always 1), BFLOAT16 or FP8 (activations), THREADS, BLOCK_N, MAX_BLOCK_M, TILE_COST, SHARED_BYTES,
 // TABLE_BYTES.
 #include "hopper/medium/mainloop.cuh"
 #include "hopper/medium/producer.cuh"
@@ -36,6 +36,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     fence_mbarrier_init();
   }
   __syncwarp();
+#if FP8
+  if (threadIdx.x < MagnitudeTable::kEntries) storage.magnitudes.fill(threadIdx.x);
+#endif
 
   prefetch_sizes(problem);
   wait_for_sizes(problem);

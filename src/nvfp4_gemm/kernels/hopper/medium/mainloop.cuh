@@ -1,14 +1,13 @@
 // The math warps. They have no scheduler, and learn of each tile from the TileInfo of its first stage.
 #pragma once
 #include "hopper/medium/storage.cuh"
-#include "hopper/weight_stage.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/wgmma.cuh"
 
 class Mainloop {
  public:
   __device__ __forceinline__ Mainloop(Storage& storage, u32 warp)
-      : storage_(storage), warp_(warp), weights_(shared_address(storage.stages), threadIdx.x % (2 * kAtomRows)) {}
+      : storage_(storage), warp_(warp), weights_(weights_at(shared_address(storage.stages), threadIdx.x % (2 * kAtomRows), storage)) {}
 
   __device__ __forceinline__ void run(const Problem& problem) {
     for (;;) {
@@ -33,6 +32,12 @@ class Mainloop {
         multiply<1, MAX_BLOCK_M / kPartTokens>(parts, k_tiles);
       }
       const Destination destination = storage_.destinations[stage()];
+      float row_scales[MAX_BLOCK_M / kPartTokens] = {};
+#if FP8
+#pragma unroll
+      for (u32 part = 0; part < MAX_BLOCK_M / kPartTokens; ++part)
+        row_scales[part] = storage_.row_scales[stage()][part * kPartTokens + lane_index() % kPartTokens];
+#endif
       release();
       if (first_n >= info.end_n) continue;
       const WarpEpilogue epilogue(destination, problem.activation, problem.out_type, first_n, info.end_n,
@@ -41,7 +46,9 @@ class Mainloop {
       for (u32 part = 0; part < parts; ++part) {
         Part acc;
         Accumulators::read_part<kPartTokens / 2, MAX_BLOCK_M / kPartTokens>(part, reinterpret_cast<float*>(acc));
-        epilogue.store(acc, tokens - part * kPartTokens, [&](u32 token) { return part * kPartTokens + token; });
+        epilogue.store(acc, tokens - part * kPartTokens, [&](u32 token) { return part * kPartTokens + token; }, row_scales[0]);
+#pragma unroll
+        for (u32 i = 1; i < MAX_BLOCK_M / kPartTokens; ++i) row_scales[i - 1] = row_scales[i];
       }
     }
   }
@@ -68,7 +75,7 @@ class Mainloop {
       const u32 end = min(k_tile + kLayout.k_tiles(), k_tiles);
       u32 weights = stage() * kStageBytes + kLayout.weights(warp_ / (kMathWarps / kAtoms));
       u32 tokens = smem_descriptor(shared_address(storage_.stages[stage()]));
-      WeightStage::KTile codes = weights_.load(weights, 0);
+      LoadedWeights codes = weights_.load(weights, 0);
 #pragma unroll 1
       do {
         uint4 steps[4];
@@ -77,12 +84,13 @@ class Mainloop {
 #pragma unroll
         for (u32 step = 0; step < 4; ++step) wgmma<kBlockM>(steps[step], tokens + 2 * step, k_tile > 0 || step > 0);
         wgmma_commit();
-        tokens += kLayout.token_tile_bytes() / 16;
-        weights += ++k_tile < end ? kRepackedTileBytes : 0;
+        tokens += kBlockM * kRowBytes / 16;
+        k_tile += kRowKTiles;
+        weights += k_tile < end ? kRowKTiles * kRepackedTileBytes : 0;
         codes = weights_.load(weights, 0);
         wgmma_wait<0>();
       } while (k_tile < end);
-      if (k_tile == k_tiles) return;
+      if (k_tile >= k_tiles) return;
       release();
       wait();
     }
@@ -101,6 +109,6 @@ class Mainloop {
 
   Storage& storage_;
   const u32 warp_;
-  const WeightStage weights_;
+  const Weights weights_;
   u32 iter_ = 0;
 };

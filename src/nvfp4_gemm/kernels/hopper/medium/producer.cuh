@@ -14,21 +14,26 @@ class TileLoader {
   // One thread calls it.
   __device__ __forceinline__ void copy_weights(u32 first, u32 end, u32 full) const {
     const u32 bytes = (end - first) * kRepackedTileBytes, atoms = ceil_div(tile_.end_n - tile_.first_n, kAtomRows);
-    mbarrier_arrive_expect_tx(full, atoms * bytes);
+    // An FP8 step takes two k-tiles. Past K the tokens are zeros, and the last weights are loaded again for them, as
+    // stale bytes might be NaN.
+    const u32 padding = (end - first) % kRowKTiles * kRepackedTileBytes;
+    mbarrier_arrive_expect_tx(full, atoms * (bytes + padding));
     if (bytes == 0) return;
     const u64 weights = record_.weights + problem_.expert_strides.weights * problem_.expert(tile_.group);
     const u64 policy = tile_.rereads_weights ? l2_evict_normal() : l2_evict_first();
 #pragma unroll
     for (u32 atom = 0; atom < kAtoms; ++atom) {
       const u64 k_tile = u64(tile_.first_n / kAtomRows + atom) * ceil_div(tile_.k, kTileK) + first;
-      if (atom < atoms)
-        tma_load_1d(stage_ + layout_.weights(atom), weights + k_tile * kRepackedTileBytes, bytes, full, policy);
+      const u64 source = weights + k_tile * kRepackedTileBytes;
+      const u32 destination = stage_ + layout_.weights(atom);
+      if (atom < atoms) tma_load_1d(destination, source, bytes, full, policy);
+      if (atom < atoms && padding) tma_load_1d(destination + bytes, source + bytes - padding, padding, full, policy);
     }
   }
 
   // A whole warp calls it. The tokens are in place for wgmma when it returns.
   __device__ __forceinline__ void load_tokens(u32 first, u32 end) const {
-    if (!BFLOAT16 && record_.activation_scales)
+    if (kTakesNvfp4 && record_.activation_scales)
       dequantize_tokens(first, end);
     else
       copy_tokens(first, end);
@@ -38,9 +43,9 @@ class TileLoader {
  private:
   // cp.async can take each token from any row, which TMA cannot. Eight lanes share a token.
   __device__ __forceinline__ void copy_tokens(u32 first, u32 end) const {
-    const u32 word = lane_index() % kWordsPerKTile, first_k = first * kTileK + 8 * word;
+    const u32 word = lane_index() % kWordsPerKTile, first_k = first * kTileK + 8 * kRowKTiles * word;
     const u64 rows = record_.activations + problem_.expert_strides.activations * problem_.matrix(tile_.group) +
-                     2 * u64(first_k);
+                     2 / kRowKTiles * u64(first_k);
     const i64 stride = record_.activation_stride;
     const i32 k_left = tile_.k - first_k;
 #pragma unroll 1
@@ -52,12 +57,12 @@ class TileLoader {
       for (u32 four = 0; four < tokens; four += 4) {
         const u32 token = four + lane_index() / kWordsPerKTile;
         const u64 source = rows + stride * __shfl_sync(kAllLanes, own_row, token);
-        const u32 destination = stage_ + (window + token) * kTokenBytes + (word ^ token % 8) * 16;
+        const u32 destination = stage_ + (window + token) * kRowBytes + (word ^ token % 8) * 16;
 #pragma unroll
-        for (u32 i = 0; i < kKTilesPerBlock; ++i)
+        for (u32 i = 0; i < kKTilesPerBlock; i += kRowKTiles)
           if (first + i < end)
-            cp_async_16_zfill(destination + i * layout_.token_tile_bytes(), source + i * kTokenBytes,
-                              i32(i * kTileK) < k_left);
+            cp_async_16_zfill(destination + i * layout_.token_tile_bytes(), source + i / kRowKTiles * kRowBytes,
+                              FP8 || i32(i * kTileK) < k_left);
       }
     }
     cp_async_commit();
@@ -82,7 +87,7 @@ class TileLoader {
 #pragma unroll 1
       do {
         const PackedKTile current = next;
-        const u32 row = k_tile_start + token * kTokenBytes + token % 8 * 16;
+        const u32 row = k_tile_start + token * kRowBytes + token % 8 * 16;
         token += step;
         if (token < tile_.tokens) next = load(token);
         current.dequantize_to_swizzled(row);
@@ -118,6 +123,11 @@ __device__ __forceinline__ void produce_stages(const Problem& problem, Storage& 
       if (turn + 1 == turns) {
         const Destination destination = load_destination(problem, tile.group, tile.first_token);
         if (lane_index() == 0) storage.destinations[stage] = destination;
+#if FP8
+#pragma unroll
+        for (u32 token = lane_index(); token < MAX_BLOCK_M; token += 32)
+          storage.row_scales[stage][token] = problem.row_scales(tile.group)[tile.first_token + min(token, tile.tokens - 1)];
+#endif
       }
       if (turn == 0 && lane_index() == 0) storage.infos[stage] = {tile.tokens, tile.first_n, tile.end_n, k_tiles};
       mbarrier_arrive(full);

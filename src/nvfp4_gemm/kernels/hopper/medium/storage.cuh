@@ -4,7 +4,6 @@
 
 constexpr u32 kMathWarps = BLOCK_N / kWarpRows, kStages = 4;
 constexpr u32 kAtoms = BLOCK_N / kAtomRows;
-constexpr u32 kTokenBytes = 2 * kTileK;
 constexpr u32 kStageBytes = 52 * 1024;
 static_assert(THREADS == 32 * (kMathWarps + kStages));
 
@@ -13,11 +12,11 @@ static_assert(THREADS == 32 * (kMathWarps + kStages));
 struct StageLayout {
   u32 block_m;
 
-  __device__ constexpr u32 k_tiles() const { return block_m <= 32 ? 4 : block_m <= 64 ? 3 : 2; }
+  __device__ constexpr u32 k_tiles() const { return block_m > 64 ? 2 : block_m > 32 && !FP8 ? 3 : 4; }
   __device__ constexpr u32 stages(u32 count) const {
     return k_tiles() == 3 ? ceil_div(count, 3) : k_tiles() == 4 ? ceil_div(count, 4) : ceil_div(count, 2);
   }
-  __device__ constexpr u32 token_tile_bytes() const { return block_m * kTokenBytes; }
+  __device__ constexpr u32 token_tile_bytes() const { return block_m * (kRowBytes / kRowKTiles); }
   __device__ constexpr u32 weights(u32 atom) const {
     return k_tiles() * (token_tile_bytes() + atom * kRepackedTileBytes);
   }
@@ -33,6 +32,10 @@ struct alignas(16) TileInfo {
 struct Storage {
   u8 stages[kStages][kStageBytes];
   u8 results[kMathWarps][kPartBytes];
+#if FP8
+  MagnitudeTable magnitudes;
+  float row_scales[kStages][MAX_BLOCK_M];  // with a tile's last stage
+#endif
   TileInfo infos[kStages];            // with a tile's first stage
   Destination destinations[kStages];  // with its last
   TileCounts tile_counts;

@@ -1,0 +1,1 @@
+"""What `hopper` needs to multiply in FP8."""
