@@ -125,6 +125,63 @@ def test_wgmma_fault_is_reported(fault):
     assert failed_checks(lambda device: run_wgmma(device, body), "sm_90a") == {check}
 
 
+def fp8_wgmma_kernel():
+    """64 x 16 x 64. The bytes move as in the 16-bit kernel."""
+    return wgmma_kernel("e4m3").replace("k16", "k32").replace(", 1, 1, 0;", ", 1, 1;")
+
+
+def run_fp8_wgmma(device, a, b, body=None):
+    """`a` is [64, 64] and `b` is [16, 128], of which the first 64 k are used."""
+    a, b = a.astype(ml_dtypes.float8_e4m3fn), b.astype(ml_dtypes.float8_e4m3fn)
+    fragments = [
+        a[t // 32 * 16 + t % 32 // 4 + 8 * (i // 4 % 2), k + 4 * (t % 4) + i % 4 + 16 * (i // 8)]
+        for k in (0, 32)
+        for t in range(128)
+        for i in range(16)
+    ]
+    source = np.concatenate([np.array(fragments, a.dtype), b.ravel()]).view(np.uint8)
+    words = run(body or fp8_wgmma_kernel(), source, device=device, threads=128, out_words=1024)
+    return from_accumulators(words, 64, 16)
+
+
+def test_fp8_wgmma():
+    a, b = small_integers("f16", 64, 64).astype(float), small_integers("f16", 16, 128).astype(float)
+    a[5, 40] = b[3, 7] = np.nan
+    device = Simulator("sm_90a")
+    np.testing.assert_array_equal(run_fp8_wgmma(device, a, b), a @ b[:, :64].T)
+    assert (device.launches[0].total("mmas"), device.launches[0].total("mma_volume")) == (2, 64 * 16 * 64)
+
+
+# The factors at some k, and their sum. The second MMA starts at k = 32.
+SHORT_SUMS = {
+    "13 bits below the largest stay": ({0: (128, 64), 1: (1, 1)}, 8193),
+    "each product is cut by itself": ({0: (128, 64), 1: (1, 0.75), 31: (1, 0.75)}, 8192),
+    "toward zero": ({0: (128, 64), 1: (-1, 1.75)}, 8191),
+    "products that cancel still align": ({0: (128, 64), 1: (-128, 64), 2: (1, 1.5)}, 1),
+    "a product is not normalized": ({0: (192, 96), 1: (-192, 96), 2: (1, 1)}, 1),
+    "a subnormal has the lowest exponent": ({0: (2**-9, 256), 1: (2**-6, 2**-6)}, 0.5),
+    "a zero has none": ({0: (0, 448), 1: (2**-9, 2**-9)}, 2**-18),
+    "the sum is cut after a carry": ({0: (128, 64), 1: (128, 64), 2: (1, 1)}, 16384),
+    "the accumulator cuts products": ({0: (128, 64), 32: (1, 1.5)}, 8193),
+    "products cut the accumulator": ({0: (1, 1.5), 32: (128, 64), 33: (-128, 64)}, 1),
+}
+
+
+@pytest.mark.parametrize("name", SHORT_SUMS)
+def test_fp8_wgmma_keeps_short_sums(name):
+    factors, expected = SHORT_SUMS[name]
+    a, b = np.zeros((64, 64)), np.zeros((16, 128))
+    for k, (left, right) in factors.items():
+        a[:, k], b[:, k] = left, right
+    np.testing.assert_array_equal(run_fp8_wgmma(Simulator("sm_90a"), a, b), np.full((64, 16), expected))
+
+
+@pytest.mark.parametrize(("old", "new"), [(", 1, 1;", ", 1, 1, 0;"), ("k32", "k16"), ("e4m3 ", "e5m2 ")])
+def test_fp8_wgmma_in_another_form_is_unsupported(old, new):
+    body, a, b = fp8_wgmma_kernel().replace(old, new), np.ones((64, 64)), np.ones((16, 128))
+    assert failed_checks(lambda device: run_fp8_wgmma(device, a, b, body), "sm_90a") == {"unsupported"}
+
+
 def mma_kernel(type_name="f16"):
     """16 x 8 x 16, twice, from row-major A and B that `cp.async` brings in."""
     mma = f"mma.sync.aligned.m16n8k16.row.col.f32.{type_name}.{type_name}.f32 {{%r20, %r21, %r22, %r23}}"

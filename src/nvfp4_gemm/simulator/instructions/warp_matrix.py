@@ -11,7 +11,7 @@ import numpy as np
 from nvfp4_gemm.simulator.errors import SimulationError, unsupported
 from nvfp4_gemm.simulator.instructions.load_store import gather
 from nvfp4_gemm.simulator.machine.addressing import Form, reach
-from nvfp4_gemm.simulator.machine.floats import truncate_sums, value_table
+from nvfp4_gemm.simulator.machine.floats import FORMATS, truncate_sums, value_table
 from nvfp4_gemm.simulator.machine.lanes import ALL_LANES, WARP_SIZE, Array, Value, stack
 from nvfp4_gemm.simulator.ptx.emitter import Emitter, elements
 from nvfp4_gemm.simulator.ptx.registry import Trait, instruction
@@ -25,8 +25,13 @@ _B_PLACES = np.arange(128).reshape(2, 8, 8).transpose(0, 2, 1).reshape(16, 8)
 
 
 @cache
-def half_values(type_name: str) -> Array:
-    return value_table(type_name, 16)
+def operand_values(type_name: str) -> Array:
+    return value_table(type_name, 8 * FORMATS[type_name].dtype.itemsize)
+
+
+def decoded(halves: Array, values: Array) -> Array:
+    """Return the values in rows of uint16. Each holds one element, or two of FP8 that are neighbours in k."""
+    return values.take(halves.view(np.uint8) if len(values) == 256 else halves)
 
 
 @cache
@@ -36,7 +41,7 @@ def accumulator_places(columns: int) -> Array:
 
 
 def a_matrix(fragments: tuple[Value, ...], values: Array) -> Array:
-    return values.take(stack(fragments, 32).view(np.uint16).take(_A_PLACES))
+    return decoded(stack(fragments, 32).view(np.uint16).take(_A_PLACES), values)
 
 
 def require_whole_warp(lanes: int) -> None:
@@ -109,4 +114,4 @@ def _translate_mma(e: Emitter) -> None:
     d, *sources = map(elements, e.arguments(4))
     if [len(d), *map(len, sources)] != [4, 4, 2, 4]:
         raise unsupported("these fragment sizes for m16n8k16")
-    e.assign(d, e.call(_multiply, e.constant(half_values(type_name)), *[e.values(s, 32) for s in sources]))
+    e.assign(d, e.call(_multiply, e.constant(operand_values(type_name)), *[e.values(s, 32) for s in sources]))

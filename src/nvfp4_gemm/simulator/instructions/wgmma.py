@@ -12,12 +12,14 @@ from nvfp4_gemm.simulator.errors import unsupported
 from nvfp4_gemm.simulator.instructions.warp_matrix import (
     a_matrix,
     accumulator_places,
-    half_values,
+    decoded,
+    operand_values,
     require_whole_warp,
 )
 from nvfp4_gemm.simulator.machine.floats import truncate_sums
 from nvfp4_gemm.simulator.machine.history import Access, Kind
 from nvfp4_gemm.simulator.machine.lanes import Array, Value, stack, uniform
+from nvfp4_gemm.simulator.machine.short_sums import short_sums
 from nvfp4_gemm.simulator.machine.tiles import operand_tile
 from nvfp4_gemm.simulator.machine.warpgroup import WARPS_PER_GROUP
 from nvfp4_gemm.simulator.ptx.emitter import Emitter, elements
@@ -26,7 +28,8 @@ from nvfp4_gemm.simulator.ptx.registry import Trait, instruction
 if TYPE_CHECKING:
     from nvfp4_gemm.simulator.machine.warp import Warp
 
-_SHAPES = {f"m64n{columns}k16": columns for columns in range(8, 257, 8)}
+_SHAPES = {f"m64n{columns}k{depth}": (columns, depth) for columns in range(8, 257, 8) for depth in (16, 32)}
+_TYPES_BY_DEPTH = {16: ("f16", "bf16"), 32: ("e4m3",)}
 _ROW_BYTES = 32
 _RESULTS_KEPT = 4
 
@@ -44,10 +47,24 @@ def _shared_operand(access: Access, descriptor: int, rows: int, type_name: str) 
     shared = access.warp.cta.shared
     tile = operand_tile(access.warp, descriptor, rows, _ROW_BYTES, is_tcgen05=False)
     shared.note_read(tile.footprint, access)
-    decoded, key = shared.history.decoded.setdefault(tile.footprint, {}), (descriptor, type_name)
-    if key not in decoded:
-        decoded[key] = half_values(type_name).take(shared.chunks.take(tile.chunks).view(np.uint16))
-    return decoded[key]
+    known, key = shared.history.decoded.setdefault(tile.footprint, {}), (descriptor, type_name)
+    if key not in known:
+        known[key] = decoded(shared.chunks.take(tile.chunks).view(np.uint16), operand_values(type_name))
+    return known[key]
+
+
+def _accumulate(form: Wgmma, a: Array, b: Array, before: Array | None) -> Array:
+    """Return `a @ b.T + before`. The result and `before` are float32, by register and lane."""
+    places = accumulator_places(form.columns)
+    if form.type_name == "e4m3":
+        c = np.zeros((16, form.columns), np.float32)
+        if before is not None:
+            c.put(places, before)
+        return short_sums(a, b, c).take(places)
+    sums = a.dot(b.T).take(places)
+    if before is not None:
+        sums += before
+    return truncate_sums(sums)
 
 
 def _multiply(
@@ -61,18 +78,17 @@ def _multiply(
     batch = state.issue(warp, form.accumulators, form.fragments, (warp.instruction, a_descriptor, b))
     access = Access(batch.event, Kind.ASYNC, warp, warp.instruction)
     if form.fragments:
-        rows = a_matrix(a, half_values(form.type_name))
+        rows = a_matrix(a, operand_values(form.type_name))
     else:
         rows = _shared_operand(access, a_descriptor, 64, form.type_name)[16 * quarter : 16 * quarter + 16]
-    product = rows.dot(_shared_operand(access, b, form.columns, form.type_name).T)
-    sums = (product if form.sign > 0 else -product).take(accumulator_places(form.columns))
+    columns = _shared_operand(access, b, form.columns, form.type_name)
 
     registers, matrix = state.results.pop(id(d[0]), ((), None))
-    if accumulates & 1:
-        if matrix is None or len(registers) != len(d) or not all(map(operator.is_, registers, d)):
-            matrix = stack(d, 32).view(np.float32)
-        sums += matrix
-    matrix = truncate_sums(sums)
+    if not accumulates & 1:
+        matrix = None
+    elif matrix is None or len(registers) != len(d) or not all(map(operator.is_, registers, d)):
+        matrix = stack(d, 32).view(np.float32)
+    matrix = _accumulate(form, rows if form.sign > 0 else -rows, columns, matrix)
     registers = list(matrix.view(np.uint32))
     if len(state.results) == _RESULTS_KEPT:
         del state.results[next(iter(state.results))]
@@ -80,16 +96,18 @@ def _multiply(
 
     counts = warp.cta.sm.counts
     counts.mmas += quarter == 0
-    counts.mma_volume += 16 * form.columns * 16
+    counts.mma_volume += rows.size * form.columns
     return registers
 
 
 @instruction("wgmma.mma_async", traits=Trait.WHOLE_WARP)
 def _translate_mma(e: Emitter) -> None:
     e.need_all("sync", "aligned", "f32")
-    columns, type_name = _SHAPES[e.need(*_SHAPES)], e.need("f16", "bf16")
+    columns, depth = _SHAPES[e.need(*_SHAPES)]
+    type_name = e.need(*_TYPES_BY_DEPTH[depth])
     e.need(type_name)
-    d, a, b, accumulates, scale_a, scale_b, *transposes = e.arguments(7, 8)
+    # Only 16-bit operands can be transposed, so only they have operands that say whether.
+    d, a, b, accumulates, scale_a, scale_b, *transposes = e.arguments(7, 8) if depth == 16 else e.arguments(6)
     if any(map(e.literal, transposes)):
         raise unsupported("a wgmma operand that is not K-major")
     accumulators, fragments = elements(d), elements(a) if a.startswith("{") else []

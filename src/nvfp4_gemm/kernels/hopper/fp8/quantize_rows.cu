@@ -91,7 +91,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     u32 bits = __reduce_max_sync(kAllLanes, __float_as_uint(amax) & 0x7FFFFFFF);
     if (problem.team_shift) {
       __syncthreads();
-      if (lane_index() == 0) warp_amax[warp_index()] = bits;
+      if (lane_index() == 0) warp_amax[threadIdx.x / 32] = bits;
       __syncthreads();
 #pragma unroll
       for (const u32 each : warp_amax) bits = max(bits, each);
