@@ -15,35 +15,42 @@ struct DequantParams {
   u32 shift, batch_k_tiles;
 };
 
+struct UnitPlace {
+  u32 matrix, first_token, first_k_tile;
+};
+
+template <u32 kUnitTokens, class Problem>
+__device__ __forceinline__ UnitPlace place_of_unit(const Problem& problem, const Group& record, u32 unit) {
+  const u32 index = unit - record.first_unit, m_block = index >> problem.dequant.shift;
+  const u32 first_k_tile = (index - (m_block << problem.dequant.shift)) * problem.dequant.batch_k_tiles;
+  if (__builtin_expect(problem.form != kCounts, true)) return {0, m_block * kUnitTokens, first_k_tile};
+  const u32 m_blocks = ceil_div(record.tokens, kUnitTokens), matrix = m_block / m_blocks;
+  return {matrix, (m_block - matrix * m_blocks) * kUnitTokens, first_k_tile};
+}
+
 // One thread's part of a unit: the same word of each k-tile, for one token. Eight threads share a token.
 template <class Problem, u32 kUnitTokens>
 class ActivationDequantizer {
  public:
   template <u32 kKTiles>
   struct Batch {
-    uint2 codes[kKTiles];  // the second is needed only to permute k
-    u32 scale_bytes[kKTiles];
+    u32 codes[kKTiles], scale_bytes[kKTiles];
   };
 
   // Whole warps construct it. That reads the table but no operand, so it may come before the PDL wait.
   __device__ __forceinline__ ActivationDequantizer(const Problem& problem, u32 unit) : problem_(problem) {
     const Group& record = problem.record(find_group(problem, unit));
-    const u32 index = unit - record.first_unit, word = threadIdx.x % kWordsPerKTile;
-    u32 m_block = index >> problem.dequant.shift;
-    first_k_tile_ = (index - (m_block << problem.dequant.shift)) * problem.dequant.batch_k_tiles;
+    const UnitPlace place = place_of_unit<kUnitTokens>(problem, record, unit);
+    const u32 word = threadIdx.x % kWordsPerKTile;
+    first_k_tile_ = place.first_k_tile;
     tokens_ = record.tokens;
     k_tiles_ = ceil_div(record.k, kTileK);
     real_k_tiles_ = (record.k / 8 + kWordsPerKTile - 1 - word) / kWordsPerKTile;
-    matrix_ = 0;
-    if (__builtin_expect(problem.form == kCounts, false)) {
-      const u32 m_blocks = ceil_div(tokens_, kUnitTokens);
-      matrix_ = m_block / m_blocks;
-      m_block -= matrix_ * m_blocks;
-    }
-    token_ = m_block * kUnitTokens + threadIdx.x / kWordsPerKTile % kUnitTokens;
+    matrix_ = place.matrix;
+    token_ = place.first_token + threadIdx.x / kWordsPerKTile % kUnitTokens;
 
     const PackedTokens source(problem, record, matrix_);
-    data_ = u64(source.data(token_, 0) + (PERMUTES_K ? word & ~1 : word));
+    data_ = u64(source.data(token_, 0) + word);
     scales_ = u64(source.scales(token_, 0) + word / 2);
     scale_step_ = opaque(source.scale_step());
     const u64 row = record.first_dequantized_row + u64(matrix_ * k_tiles_) * tokens_ + token_;
@@ -75,8 +82,7 @@ class ActivationDequantizer {
     const i32 count = min(end, real_k_tiles_) - first;
 #pragma unroll
     for (i32 i = 0; i < i32(kKTiles); ++i, scale = opaque(scale + scale_step_)) {
-      const u32* words = data + i * kWordsPerKTile;
-      batch.codes[i] = i >= count ? uint2{} : PERMUTES_K ? *reinterpret_cast<const uint2*>(words) : uint2{*words};
+      batch.codes[i] = i < count ? data[i * kWordsPerKTile] : 0;
       batch.scale_bytes[i] = i < count ? *global_pointer<const u8>(scale) : 0;
     }
     return batch;
@@ -89,10 +95,7 @@ class ActivationDequantizer {
 #pragma unroll
     for (u32 i = 0; i < kKTiles; ++i, out += k_tile_bytes) {
       if (i == 4 && first + i >= end) break;
-      const uint4 values = PERMUTES_K ? Float16Dequantizer::permuted_activations(batch.codes[i], threadIdx.x % 2)
-                                      : Float16Dequantizer::packed_values(batch.codes[i].x);
-      const u32 scale = repeat_half<0>(Float16Dequantizer::packed_scales(batch.scale_bytes[i]));
-      store_global_if(first + i < end, out, restore_float16(values, scale));
+      store_global_if(first + i < end, out, dequantize_to_float16(batch.codes[i], batch.scale_bytes[i]));
     }
   }
 

@@ -5,17 +5,10 @@
 // itself times a power of two. The product has six significant bits, so nothing is rounded.
 //
 // The `packed_` functions read the standard layout, and the `repacked_` ones that of prepared weights.
-//
-// Macros: PERMUTES_K, if raw weights meet NVFP4 activations. Both are then dequantized in the order that costs least:
-// within each 16, the even k as 0, 4, 2, 6, 8, 12, 10, 14, and then the odd k likewise. An MMA adds up those 16 products
-// in one step, whose result does not depend on their order.
 #pragma once
 #include "ptx/half.cuh"
+#include "ptx/memory.cuh"
 #include "ptx/scheduling.cuh"
-
-#ifndef PERMUTES_K
-#define PERMUTES_K 0
-#endif
 
 constexpr float kDequantRescale = 128.0f;  // the products are this much too small, so the epilogue multiplies by it
 constexpr u32 kDequantRescaleAsFloat16 = 0x58005800u;
@@ -56,21 +49,19 @@ struct Float16Dequantizer {
   }
 
   static __device__ __forceinline__ uint4 packed_values(u32 word) {
-    const u32 even = low_codes(word), odd = high_codes(word);
+    const u32 even = select_bits<kSigns>(word << 4, word << 1), odd = select_bits<kSigns>(word, word >> 3);
     const u32 first = __byte_perm(even, odd, 0x4501), second = __byte_perm(even, odd, 0x6723);
     return {first & kKept, first << 8 & kKept, second & kKept, second << 8 & kKept};
   }
 
-  // Returns the low codes of bytes 1 and 3, and of bytes 0 and 2, and then the high codes of the same.
-  static __device__ __forceinline__ uint4 permuted_weights(u32 word) {
-    const u32 even = low_codes(word), odd = high_codes(word);
-    return {even & kKept, even << 8 & kKept, odd & kKept, odd << 8 & kKept};
-  }
-
-  // Returns the values of the even or the odd k, out of 16.
-  static __device__ __forceinline__ uint4 permuted_activations(uint2 words, bool is_odd) {
-    const u32 shift = is_odd ? 0 : 4, first = high_codes(words.x << shift), second = high_codes(words.y << shift);
-    return {first << 8 & kKept, first & kKept, second << 8 & kKept, second & kKept};
+  // Returns the low codes of bytes 0 and 2, their high codes, and then the same of bytes 1 and 3. That order takes the
+  // fewest instructions. For a low code c, 240 - 14 c has the magnitude in bits 1 to 3, and bit 7 is clear exactly if
+  // the value is below zero. So one multiply-add moves both, and the last step inverts the sign.
+  static __device__ __forceinline__ uint4 unordered_values(u32 word) {
+    const u32 even = opaque(held(0xF0F0F0F0u) - (word & 0x0F0F0F0Fu) * 14);
+    const u32 odd = select_bits<kSigns>(word, word >> 3);
+    const u32 signs = held(0x80008000u);
+    return {flip_and_mask<kKept>(even << 8, signs), odd << 8 & kKept, flip_and_mask<kKept>(even, signs), odd & kKept};
   }
 
   static __device__ __forceinline__ uint4 repacked_values(u32 word) {
@@ -79,10 +70,6 @@ struct Float16Dequantizer {
 
  private:
   static constexpr u32 kKept = 0x8E008E00u, kSigns = 0x80808080u;
-
-  // Each byte becomes the high byte of a float16, but for the bits that `kKept` clears.
-  static __device__ __forceinline__ u32 low_codes(u32 word) { return select_bits<kSigns>(word << 4, word << 1); }
-  static __device__ __forceinline__ u32 high_codes(u32 word) { return select_bits<kSigns>(word, word >> 3); }
 };
 
 struct Bfloat16Dequantizer {

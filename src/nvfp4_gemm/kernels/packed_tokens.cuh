@@ -5,25 +5,6 @@
 
 constexpr u32 kWordsPerKTile = kTileK / 8;
 
-// One k-tile of one token.
-struct PackedKTile {
-  u32 codes[kWordsPerKTile], scale_bytes;
-
-  __device__ __forceinline__ uint4 dequantize(u32 word) const {
-    const u32 scales = Float16Dequantizer::packed_scales(half_of(scale_bytes, word / 4));
-    const uint4 values = PERMUTES_K
-                             ? Float16Dequantizer::permuted_activations({codes[word & ~1], codes[word | 1]}, word % 2)
-                             : Float16Dequantizer::packed_values(codes[word]);
-    return restore_float16(values, word / 2 % 2 ? repeat_half<1>(scales) : repeat_half<0>(scales));
-  }
-
-  // Writes a row of 128 bytes in the 128-byte swizzle. `first_word` is where that puts the row's first 16.
-  __device__ __forceinline__ void dequantize_to_swizzled(u32 first_word) const {
-#pragma unroll
-    for (u32 word = 0; word < kWordsPerKTile; ++word) st_shared_v4(first_word ^ word * 16, dequantize(word));
-  }
-};
-
 class PackedTokens {
  public:
   template <class Problem>
@@ -33,31 +14,6 @@ class PackedTokens {
     stride_ = record.activation_stride;
     scale_stride_ = record.activation_scale_stride;
     k_ = record.k;
-  }
-
-  // This needs a whole k-tile, with the token's data aligned to 16 bytes and its scales to 4.
-  __device__ __forceinline__ PackedKTile load_aligned(u32 token, u32 k_tile) const {
-    const uint4* vecs = reinterpret_cast<const uint4*>(data(token, k_tile));
-    const uint4 low = vecs[0], high = vecs[1];
-    return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w},
-            *reinterpret_cast<const u32*>(scales(token, k_tile))};
-  }
-
-  // This takes any k-tile and alignment. Values past K are zero.
-  __device__ __forceinline__ PackedKTile load(u32 token, u32 k_tile) const {
-    const u32* words = data(token, k_tile);
-    const u8* bytes = scales(token, k_tile);
-    PackedKTile loaded{};
-    u32 scale_bytes[kScalesPerKTile] = {};
-#pragma unroll
-    for (u32 i = 0; i < kScalesPerKTile; ++i)
-      if (k_tile * kTileK + i * kScaleK < k_) {
-        loaded.codes[2 * i] = words[2 * i];
-        loaded.codes[2 * i + 1] = words[2 * i + 1];
-        scale_bytes[i] = bytes[i];
-      }
-    loaded.scale_bytes = scale_bytes[0] | scale_bytes[1] << 8 | scale_bytes[2] << 16 | scale_bytes[3] << 24;
-    return loaded;
   }
 
   __device__ __forceinline__ const u32* data(u32 token, u32 k_tile) const {

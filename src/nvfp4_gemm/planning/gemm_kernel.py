@@ -30,7 +30,7 @@ class Fusion(Flag):
     NONE = 0
     AMAX = auto()  # it fills in `FusedActivation.amax`
     GATHER = auto()  # it takes `Problem.source_rows`
-    SORT = auto()  # it takes `Problem.unsorted`
+    SORT = auto()  # it takes the `Problem.unsorted` that it was asked about, and the next GEMM does the sum
 
 
 def always(problem: Problem, facts: DeviceFacts) -> bool:

@@ -11,7 +11,6 @@ TILE_K = 64  # values under one atom of blocked scales
 BLOCK_K = 256  # values in a 128-byte row of packed data
 ATOM_ROWS = 128
 GATE_ROWS = 8  # gated weights have so many gate rows, then as many up rows, and so on
-MOST_UNSORTED_PAIRS = 32  # one for each lane of a warp
 ATOM_BYTES = ATOM_ROWS * TILE_K // SCALE_K
 
 # In the order of the kernels' ElementType.
@@ -110,11 +109,15 @@ class FusedActivation(NamedTuple):
 
 
 class Unsorted(NamedTuple):
-    """A layer's choices of experts, in place of offsets. Each pair of a token and a slot has a row of the output."""
+    """A layer's choices of experts, in place of offsets.
 
-    ids: View  # dense `[tokens, top_k]`, at most `MOST_UNSORTED_PAIRS` in all
+    Without `weights`, the GEMM reads a row for each token, and writes one for each pair of a token and a slot.
+    With them it reads a row for each pair, and writes each token's weighted sum.
+    """
+
+    ids: View  # dense `[tokens, top_k]`, as `weights` is
     experts: range
-    pairs_per_row: int  # of the activations
+    weights: View | None
 
 
 class Problem(NamedTuple):

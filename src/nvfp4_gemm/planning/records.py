@@ -104,9 +104,13 @@ def size_fields(problem: Problem) -> Fields:
 
 
 def problem_fields(problem: Problem) -> Fields:
-    """Return those, and where each expert's output and bias are."""
+    return size_fields(problem) | epilogue_fields(problem)
+
+
+def epilogue_fields(problem: Problem) -> Fields:
+    """Return what becomes of the sums, and where each expert's output and bias are."""
     assert problem.out_type is not None
-    fields = size_fields(problem) | {"out_type": type_code(problem.out_type)}
+    fields: Fields = {"out_type": type_code(problem.out_type)}
     if problem.form == Form.LISTED:
         return fields
     (group,) = problem.groups

@@ -1,20 +1,25 @@
 // Before their first mainloop, the math warps of all CTAs dequantize NVFP4 activations into scratch memory. Unlike a
 // separate kernel, this overlaps the scheduling and the first loads of weights.
 //
-// The units of work (activation_dequantizer.cuh) are divided into shares, one for each CTA. A CTA claims its own share
-// with an atomic. If other shares are slow to finish, its warp 3 claims and dequantizes any that are still free. So no
-// CTA waits for one that is not resident.
+// The units of work (dequant_unit.cuh) are divided into shares, one for each of the first CTAs. A CTA claims
+// its own share with an atomic. If other shares are slow to finish, its warp 3 claims and dequantizes any that are
+// still free. So no CTA waits for one that is not resident.
+//
+// Storing everything takes microseconds. The first k-tiles of every token, called the start, are therefore announced
+// separately, and the first tiles load them while the rest is being stored.
 //
 // These global counters follow the ones that the scheduler and the stream-K fixup use:
 //
 //   progress   counts each finished share, then each CTA that has seen them all; the last CTA clears every counter here
+//   starts     counts the shares whose start is stored
 //   claims[i]  is 1 once share i is claimed
 #pragma once
+#include "hopper/dequant_unit.cuh"
 #include "hopper/live_units.cuh"
 #include "hopper/storage.cuh"
 
 __device__ __forceinline__ bool dequantizes_activations(const Problem& problem) {
-  return kTakesNvfp4 && problem.dequant.out;
+  return NVFP4 && problem.dequant.out;
 }
 
 class DequantPhase {
@@ -22,44 +27,52 @@ class DequantPhase {
   __device__ __forceinline__ DequantPhase(const Problem& problem, Storage& storage)
       : problem_(problem), storage_(storage), progress_(global_pointer<u32>(problem.counters) + gridDim.x / kCtas) {}
 
+  __device__ __forceinline__ bool has_share() const { return blockIdx.x < shares(); }
+
   // Every math warp calls this. Neighbouring units go to different CTAs, so that even a few units use many SMs. Only
-  // the stores need the claim, so the first loads are issued before the wait for it, and `meanwhile` runs after them.
-  template <class Meanwhile>
-  __device__ __forceinline__ void dequantize_own_share(const LiveUnits& live, u32 math_warp, Meanwhile meanwhile) const {
+  // the stores need the claim, so the first loads are issued before the wait for it.
+  __device__ __forceinline__ void dequantize_own_share(u32 math_warp) const {
+    const LiveUnits live(problem_);
+    if (live.end == 0) return cluster_wait();
     const u32 unit_step = kMathWarps * shares(), batch_k_tiles = problem_.dequant.batch_k_tiles;
-    u32 unit = live.next(live.first + math_warp * shares() + blockIdx.x, unit_step);
-    bool is_first = true;
+    const u32 bounce = shared_address(storage_.results[math_warp / 4]) + math_warp % 4 * kBounceBytes;
+    const u32 first_unit = live.next(live.first + math_warp * shares() + blockIdx.x, unit_step);
 #pragma unroll 1
-    do {
-      const Unit own(problem_, min(unit, live.end - 1));
+    for (u32 unit = first_unit; unit == first_unit || unit < live.end;) {
+      const DequantUnit own(problem_, min(unit, live.end - 1), bounce);
       u32 k_tile = own.first_k_tile(), end = unit < live.end ? own.end_k_tile() : 0;
       own.prefetch(k_tile + own.step(), end);
+      pdl_wait();
       auto batch = own.load<DEQUANT_BATCH_K_TILES>(k_tile, min(k_tile + batch_k_tiles, end));
       __syncwarp();
-      if (is_first) {
-        meanwhile();
-        cluster_wait();
-        mbarrier_wait(shared_address(&storage_.share_claimed), 0);
-      }
-      is_first = false;
-      if (storage_.share_was_taken) break;
+      if (unit == first_unit) cluster_wait();
+      mbarrier_wait(shared_address(&storage_.share_claimed), 0);
+      if (storage_.share_was_taken) end = 0;
+      unit = live.next(unit + unit_step, unit_step);
+      bool owes_start = unit >= live.end;
 #pragma unroll 1
-      for (; k_tile < end; k_tile += own.step()) {
+      do {
         const auto current = batch;
         const u32 next = k_tile + own.step();
         if (next < end) batch = own.load<DEQUANT_BATCH_K_TILES>(next, min(next + batch_k_tiles, end));
         own.store(current, k_tile, min(k_tile + batch_k_tiles, end));
-      }
-      __syncwarp();
-      unit = live.next(unit + unit_step, unit_step);
-    } while (unit < live.end);
+        __syncwarp();
+        if (owes_start && next >= min(u32(problem_.dequant_start_k_tiles), end)) {
+          owes_start = false;
+          mbarrier_arrive_if(lane_index() == 0, shared_address(&storage_.start_stored));
+          if (next < end && announces_start()) pause_for_first_loads();
+        }
+        k_tile = next;
+      } while (k_tile < end);
+    }
     mbarrier_arrive_if(lane_index() == 0, shared_address(&storage_.share_stored));
   }
 
-  // Warp 2 calls this to wait for every share. It also polls the barrier, because another CTA may clear the counters
-  // before this thread has seen them full.
-  __device__ __forceinline__ void wait() const {
-    while (!mbarrier_test(shared_address(&storage_.activations_dequantized), 0) && load_acquire(progress_) < shares()) {
+  // Warp 2 calls this to wait for the start, or for everything. It also polls the barrier, because another CTA may
+  // clear the counters before this thread has seen them full.
+  __device__ __forceinline__ void wait(bool start_suffices) const {
+    while (!mbarrier_test(shared_address(&storage_.activations_dequantized), 0) &&
+           load_acquire(start_suffices ? starts() : progress_) < shares()) {
     }
     fence_proxy_async_global();
   }
@@ -69,11 +82,15 @@ class DequantPhase {
     const LiveUnits live(problem_);
     if (live.end == 0) return cluster_wait();
     pdl_wait();
-    const bool leads = lane_index() == 0, was_taken = claim(blockIdx.x);
+    const bool leads = lane_index() == 0, was_taken = has_share() && claim(blockIdx.x);
     cluster_wait();
-    if (leads) {
+    if (leads && has_share()) {
       storage_.share_was_taken = was_taken;
       mbarrier_arrive(shared_address(&storage_.share_claimed));
+      if (announces_start() && !was_taken) {
+        mbarrier_wait(shared_address(&storage_.start_stored), 0);
+        red_inc_release(starts(), shares());
+      }
       mbarrier_wait(shared_address(&storage_.share_stored), 0);
       if (!was_taken) red_inc_release(progress_, last_progress());
     }
@@ -88,12 +105,22 @@ class DequantPhase {
   }
 
  private:
-  using Unit = ActivationDequantizer<Problem, DEQUANT_UNIT_TOKENS>;
-  static constexpr u32 kNone = ~0u, kMaxPolls = 48;
+  static constexpr u32 kNone = ~0u, kMaxPolls = 48, kMaxPauses = 200;
 
-  static __device__ __forceinline__ u32 shares() { return gridDim.x; }
-  static __device__ __forceinline__ u32 last_progress() { return 2 * shares() - 1; }
-  __device__ __forceinline__ u32* claims() const { return progress_ + 1; }
+  __device__ __forceinline__ u32 shares() const { return problem_.dequant_shares; }
+  __device__ __forceinline__ u32 last_progress() const { return shares() + gridDim.x - 1; }
+  __device__ __forceinline__ u32* starts() const { return progress_ + 1; }
+  __device__ __forceinline__ u32* claims() const { return progress_ + 2; }
+  __device__ __forceinline__ bool announces_start() const { return problem_.dequant_start_k_tiles; }
+
+  // Stops storing until the first tile's loads are issued, because they would queue behind the stores. The pause is
+  // bounded, since those loads may be waiting for a CTA that is not resident.
+  __device__ __forceinline__ void pause_for_first_loads() const {
+#pragma unroll 1
+    for (u32 polls = min(u32(problem_.spin_limit), kMaxPauses); polls; --polls)
+      if (mbarrier_test(shared_address(&storage_.rest_wanted), 0)) break;
+    __syncwarp();
+  }
 
   // Claims a share, and returns whether it was taken already.
   __device__ __forceinline__ bool claim(u32 share) const {
@@ -118,7 +145,7 @@ class DequantPhase {
   __device__ __forceinline__ void dequantize_alone(const LiveUnits& live, u32 share) const {
 #pragma unroll 1
     for (u32 unit = live.first + share; (unit = live.next(unit, shares())) < live.end; unit += shares()) {
-      const Unit own(problem_, unit);
+      const DequantUnit own(problem_, unit, shared_address(storage_.bounce));
       const u32 end = own.end_k_tile();
       own.prefetch(own.first_k_tile(), end);
 #pragma unroll 1
@@ -136,6 +163,7 @@ class DequantPhase {
 
   __device__ __forceinline__ void leave() const {
     if (atom_inc_acq_rel(progress_, last_progress()) != last_progress()) return;
+    store_relaxed(starts(), 0);
 #pragma unroll 4
     for (u32 share = 0; share < shares(); ++share) claims()[share] = 0;
   }

@@ -10,8 +10,7 @@
 //   2      loads activations by TMA multicast to both CTAs, 64 to 256 k to a stage
 //   3      signals other clusters when dequantized activations or stream-K partials are stored
 //   4-11   two math warpgroups of 64 rows each, which run the mainloop and the epilogue.
-//          If the activations are NVFP4, they first dequantize a share of those (dequant_phase.cuh), and the start
-//          of their own first tile (head_start.cuh)
+//          If the activations are NVFP4, they first dequantize a share of those (dequant_phase.cuh)
 //
 //   shared memory (Storage)
 //   72 KiB   weight pipeline, four stages
@@ -27,6 +26,9 @@
 //   tile_wanted              warp 1, near the end of a tile      warp 0
 //   partials_stored          8: this CTA's math warps            warp 3
 //   share_claimed            warp 3                              math warps
+//   start_stored             8: this CTA's math warps            warp 3
+//   rest_wanted              warp 2, after its first loads,      math warps, for a bounded time
+//                            or warp 0, if those must wait
 //   share_stored             8: this CTA's math warps            warp 3
 //   activations_dequantized  warp 3, once every share is done    warp 2
 //   named barriers 1, 2      a math warpgroup, in its epilogue   the same
@@ -35,7 +37,7 @@
 //
 // Before it exits, a CTA waits for every arrival that its peer still owes it.
 //
-// Macros: PREPARED (weights in the repacked layout, not raw), PERMUTES_K, BFLOAT16 or FP8 (activations), CTAS,
+// Macros: PREPARED (weights in the repacked layout, not raw), NVFP4, BFLOAT16 or FP8 (activations), CTAS,
 // THREADS, MATH_WARPS, BLOCK_M_STEP, MIN_BLOCK_M, MAX_BLOCK_M, BOX_TOKENS, DEQUANT_UNIT_TOKENS, DEQUANT_BATCH_K_TILES,
 // SHARED_BYTES, TABLE_BYTES.
 #include "hopper/epilogue.cuh"
@@ -77,27 +79,6 @@ __device__ __forceinline__ void compute_tiles(const Problem& problem, Storage& s
   }
 }
 
-// The host's schedule tells the first tile at once. The scheduling warp takes about as long as the share does.
-__device__ __forceinline__ void dequantize_activations(const Problem& problem, Storage& storage, u32 math_warp) {
-  const LiveUnits live(problem);
-  if (live.end == 0) return cluster_wait();
-  const bool knows_tile = problem.schedule_offset;
-  const WorkTile first = knows_tile ? ListedSchedule::first_tile(problem) : WorkTile{};
-  HeadStart head;
-  pdl_wait();
-  if (knows_tile) head.load(problem, first, HeadStart::k_tiles(problem, first), math_warp);
-  DequantPhase(problem, storage).dequantize_own_share(live, math_warp, [&] {
-    if (knows_tile) head.store(storage);
-  });
-  if (!knows_tile) {
-    const Tile& tile = storage.queue.wait_tile(0);
-    HeadStart late;
-    late.load(problem, tile, tile.head_k_tiles, math_warp);
-    late.store(storage);
-  }
-  HeadStart::finish();
-}
-
 // Initializing a barrier takes a thread tens of cycles, so warps 1 and 2 share the work.
 __device__ __forceinline__ void init_weight_barriers(Storage& storage) {
 #pragma unroll
@@ -119,6 +100,8 @@ __device__ __forceinline__ void init_other_barriers(Storage& storage) {
   mbarrier_init(shared_address(&storage.tile_wanted), 1);
   mbarrier_init(shared_address(&storage.partials_stored), kMathWarps);
   mbarrier_init(shared_address(&storage.share_claimed), 1);
+  mbarrier_init(shared_address(&storage.start_stored), kMathWarps);
+  mbarrier_init(shared_address(&storage.rest_wanted), 1);
   mbarrier_init(shared_address(&storage.share_stored), kMathWarps);
   mbarrier_init(shared_address(&storage.activations_dequantized), 1);
   fence_mbarrier_init();
@@ -153,12 +136,13 @@ extern "C" __global__ void __launch_bounds__(HopperPolicy::kThreads, 1) __cluste
                           schedules && !problem.schedule_offset);
 
   const bool dequantizes = dequantizes_activations(problem);
+  const DequantPhase dequant_phase(problem, storage);
   if (warp < 4) {
     setmaxnreg_dec<kProducerRegisters>();
     if (schedules && problem.schedule_offset) return schedule_tiles(problem, storage, ListedSchedule(problem));
     if (schedules) return schedule_tiles(problem, storage, scheduler);
     if (warp == 3 && dequantizes)
-      DequantPhase(problem, storage).coordinate();
+      dequant_phase.coordinate();
     else
       cluster_wait();
     if (elect_one()) {
@@ -172,8 +156,8 @@ extern "C" __global__ void __launch_bounds__(HopperPolicy::kThreads, 1) __cluste
     storage.magnitudes.fill(threadIdx.x - 128);
     named_barrier_sync(kMathBarrier, kMathThreads);
 #endif
-    if (dequantizes)
-      dequantize_activations(problem, storage, warp - 4);
+    if (dequantizes && dequant_phase.has_share())
+      dequant_phase.dequantize_own_share(warp - 4);
     else
       cluster_wait();
     pdl_wait();

@@ -1,7 +1,6 @@
-// The units of dequantizing (activation_dequantizer.cuh) whose tokens belong to a group. The host numbers the units of
+// The units of dequantizing (dequant_unit.cuh) whose tokens belong to a group. The host numbers the units of
 // whole buffers, of which sizes on the device may leave most unused.
 #pragma once
-#include "activation_dequantizer.cuh"
 #include "hopper/params.cuh"
 #include "live_rows.cuh"
 

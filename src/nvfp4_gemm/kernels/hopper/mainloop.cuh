@@ -25,9 +25,9 @@ class Mainloop {
   __device__ __forceinline__ void dispatch_block_m(u32 block_m, u32 k_tile, u32 end_k_tile) {
     Fragments even;
     weights_.acquire();
-    weights_.load(k_tile % kKTilesPerBlock);
-    weights_.dequantize(even);
-    weights_.load(k_tile % kKTilesPerBlock + kRowKTiles);
+    weights_.load(k_tile % kKTilesPerBlock, false);
+    weights_.dequantize(even, false);
+    weights_.load(k_tile % kKTilesPerBlock + kRowKTiles, true);
     wait_activations();
 #define RUN_LOOP_AT(BLOCK_M)  \
   case BLOCK_M / kBlockMStep: \
@@ -53,9 +53,10 @@ class Mainloop {
       issue<kBlockM>(even, descriptor(kStageBytes, 0), k_tile > 0);
 #pragma unroll
       for (u32 k_index = kRowKTiles; k_index < kUnrolledKTiles; k_index += kRowKTiles) {
-        Fragments& fragments = k_index / kRowKTiles % 2 ? odd : even;
-        weights_.dequantize(fragments);
-        if (k_index + kRowKTiles < kUnrolledKTiles) weights_.load(k_index + kRowKTiles);
+        const bool is_odd = k_index / kRowKTiles % 2;
+        Fragments& fragments = is_odd ? odd : even;
+        weights_.dequantize(fragments, is_odd);
+        if (k_index + kRowKTiles < kUnrolledKTiles) weights_.load(k_index + kRowKTiles, !is_odd);
         const bool starts_stage = k_index % kStageKTiles == 0;
         if (starts_stage) {
           pipeline_.advance(kStages);
@@ -78,13 +79,13 @@ class Mainloop {
         weights_.release();
         weights_.acquire();
       }
-      weights_.load(next_k_index);
+      weights_.load(next_k_index, false);
       const u32 last = pipeline_.stage;
       if (k_tile < end_k_tile) pipeline_.advance(kStages);
       wgmma_wait<1>();
       if (kStageKTiles == kRowKTiles) release_activations(held);
-      weights_.dequantize(even);
-      weights_.load(next_k_index + kRowKTiles);
+      weights_.dequantize(even, false);
+      weights_.load(next_k_index + kRowKTiles, true);
       // The branch in this wait also keeps ptxas from moving the wgmma wait above the dequantizing.
       wait_activations();
       wgmma_wait<0>();

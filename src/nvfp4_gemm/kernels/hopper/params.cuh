@@ -12,9 +12,9 @@ struct alignas(64) Problem : ProblemBase<Problem> {
   ExpertStrides expert_strides;
   u32 partials_block_m;  // tokens that each CTA's share of `partials` holds
   ElementType out_type;
-  u32 dequant_units;
+  u32 dequant_units, dequant_shares;
   DequantParams dequant;
-  u32 prefetch_ctas;        // that prefetch dense activations to L2: zero, or a power of two
-  u32 has_aligned_k_tiles;  // NVFP4 activations suit `PackedTokens::load_aligned`
+  u32 prefetch_ctas;          // that prefetch dense activations to L2: zero, or a power of two
+  u16 dequant_start_k_tiles;  // that are dequantized, and announced, ahead of the rest
   Activation activation;
 };

@@ -7,7 +7,8 @@ from nvfp4_gemm.kernels.hopper.choice import fastest_build
 from nvfp4_gemm.kernels.hopper.fp8.plan import with_fp8_operands
 from nvfp4_gemm.kernels.hopper.medium import plan as medium
 from nvfp4_gemm.kernels.hopper.narrow import plan as narrow
-from nvfp4_gemm.kernels.hopper.variants import MEDIUM, NARROW, QUANTIZE_ROWS, WIDE, build_key
+from nvfp4_gemm.kernels.hopper.pairs import plan as pairs
+from nvfp4_gemm.kernels.hopper.variants import MEDIUM, NARROW, PAIRS, QUANTIZE_ROWS, WIDE
 from nvfp4_gemm.kernels.layout.tiles import by_weight_layout, count_claimed_tiles
 from nvfp4_gemm.planning.gemm_kernel import W4A4, W4A16, Fusion, GemmKernel
 from nvfp4_gemm.planning.launch_plan import PlanBuilder
@@ -23,8 +24,8 @@ _FUSIONS = {"wide": Fusion.AMAX, "medium": Fusion.GATHER, "narrow": Fusion.SORT}
 def _key(problem: Problem) -> tuple[bool, str]:
     group = problem.groups[0]
     if problem.precision == "fp8":
-        return build_key(True, "fp8")
-    return build_key(group.b.layout == "repacked", group.activation_type)
+        return True, "fp8"
+    return group.b.layout == "repacked", group.activation_type
 
 
 def _possible_builds(problem: Problem) -> list[str]:
@@ -39,6 +40,8 @@ def _kernel(name: str, choose: Callable[[Problem, list[str], DeviceFacts], str])
         return choose(part, _possible_builds(part), facts)
 
     def plan(problem: Problem, facts: DeviceFacts, builder: PlanBuilder) -> None:
+        if problem.unsorted is not None:
+            return pairs.plan_launch(problem, builder)
         if problem.precision == "fp8":
             problem = with_fp8_operands(problem, facts, builder)
         for part, _ in by_weight_layout(problem):
@@ -47,13 +50,15 @@ def _kernel(name: str, choose: Callable[[Problem, list[str], DeviceFacts], str])
 
     def fusions(problem: Problem, facts: DeviceFacts) -> Fusion:
         own = _FUSIONS[build_for(problem, facts)]
+        if Fusion.SORT in own and not (problem.unsorted and pairs.is_faster(problem)):
+            return Fusion.NONE
         return own | Fusion.GATHER if problem.precision == "fp8" else own
 
     return GemmKernel(
         name=name,
         architectures=("sm_90a",),
         gpus="H100 or H200",
-        variants=(*WIDE.values(), *MEDIUM.values(), *NARROW.values(), QUANTIZE_ROWS),
+        variants=(*WIDE.values(), *MEDIUM.values(), *NARROW.values(), *PAIRS.values(), QUANTIZE_ROWS),
         formats=W4A4 + W4A16,
         prepared_layout="repacked",
         plan=plan,

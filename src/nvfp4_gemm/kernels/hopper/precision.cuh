@@ -1,26 +1,36 @@
-// What differs between the exact builds and those for FP8. Macros: FP8, and those of weight_fragments.cuh.
+// What differs between the builds for 16-bit, NVFP4 and FP8 activations.
+// Macros: NVFP4 and FP8, and those of weight_fragments.cuh.
 #pragma once
 #include "hopper/fp8/weights.cuh"
-#include "hopper/weight_stage.cuh"
+#include "hopper/lane_blocks.cuh"
 
 // A token's row in shared memory has 128 bytes, which is what four wgmma steps take.
 constexpr u32 kRowBytes = 128, kRowKTiles = FP8 ? 2 : 1;
+// Weights are loaded so many k-tiles at a time, and are then dequantized in pairs of steps.
+constexpr u32 kLoadKTiles = FP8 || NVFP4 ? 2 : 1, kLoadPairs = 2 * kLoadKTiles / kRowKTiles;
 constexpr float kWeightRescale = FP8 ? kFp8Rescale : kDequantRescale;
-constexpr bool kTakesNvfp4 = !FP8 && !BFLOAT16 && (PREPARED || PERMUTES_K);
 
-// `storage` is the kernel's, and in FP8 has the table.
 #if FP8
 using Weights = Fp8WeightStage;
-using LoadedWeights = Fp8WeightStage::KTiles;
-template <class Storage>
-__device__ __forceinline__ Weights weights_at(u32 address, u32 thread, const Storage& storage) {
-  return {address, thread, storage.magnitudes};
-}
+#elif NVFP4
+using Weights = BlockWeightStage;
 #else
 using Weights = WeightStage;
-using LoadedWeights = WeightStage::KTile;
-template <class Storage>
-__device__ __forceinline__ Weights weights_at(u32 address, u32 thread, const Storage&) {
-  return {address, thread};
-}
 #endif
+
+// `storage` is the kernel's, and in FP8 has the table.
+template <class Storage>
+__device__ __forceinline__ Weights weights_at(u32 address, u32 thread, const Storage& storage) {
+#if FP8
+  return {address, thread, storage.magnitudes};
+#else
+  return {address, thread};
+#endif
+}
+
+// Dequantizes the four steps that meet one row of activations. `is_odd` tells which, where a load serves two.
+__device__ __forceinline__ void dequantize_row(const Weights::Loaded& loaded, bool is_odd, uint4 (&steps)[4]) {
+  const u32 pair = 2 * is_odd % kLoadPairs;
+  loaded.dequantize(pair, steps[0], steps[1]);
+  loaded.dequantize(pair + 1, steps[2], steps[3]);
+}

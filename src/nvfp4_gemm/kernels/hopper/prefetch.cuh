@@ -18,10 +18,9 @@ __device__ __forceinline__ void prefetch_activations(const Problem& problem) {
   if (blockIdx.x < problem.prefetch_ctas && !problem.table && lane_index() < problem.records()) {
     const Group& record = problem.record(lane_index());
     const u32 part_shift = __ffs(problem.prefetch_ctas) - 1;
-    const bool is_packed = kTakesNvfp4 && problem.dequant.out;
     const u32 values = record.tokens * record.k;
-    prefetch_part(record.activations, is_packed ? values / 2 : values * 2, part_shift);
-    if (is_packed)
+    prefetch_part(record.activations, NVFP4 ? values / 2 : values * 2, part_shift);
+    if (NVFP4)
       prefetch_part(record.activation_scales,
                     record.activation_scale_stride == kBlockedScales
                         ? ceil_div(record.tokens, kAtomRows) * ceil_div(record.k, kTileK) * kAtomBytes

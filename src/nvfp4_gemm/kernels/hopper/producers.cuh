@@ -1,8 +1,7 @@
 // The producer warpgroup: warps 0 to 3 in gemm.cu's table. The scheduler works as a whole warp, and each of the others
 // as one elected thread.
 #pragma once
-#include "hopper/dequant_phase.cuh"
-#include "hopper/head_start.cuh"
+#include "hopper/activation_gate.cuh"
 #include "hopper/scale_padding.cuh"
 
 template <class Source>
@@ -11,11 +10,9 @@ __device__ __forceinline__ void schedule_tiles(const Problem& problem, Storage& 
     Tile tile{};
     const bool has_tile = scheduler.next(tile);
     tile.requests_next = scheduler.claims_tiles();
-    if (iter == 0) {
-      tile.head_k_tiles = HeadStart::k_tiles(problem, tile);
-      cluster_wait();
-    }
+    if (iter == 0) cluster_wait();
     if (tile.first_k_tile > 0) {
+      if (iter == 0) ActivationGate::resume_dequant_in_cluster(storage, tile);
       pdl_wait();
       if (!Fixup::wait(problem, blockIdx.x / kCtas)) tile.first_k_tile = 0;
     }
@@ -98,7 +95,7 @@ __device__ __forceinline__ void load_activations(const Problem& problem, Storage
   const u32 full_barriers = opaque(shared_address(storage.activations_full));
   const u32 peer_full_barriers = opaque(mapa(full_barriers, cluster_rank() ^ 1));
   const u32 empty_barriers = opaque(shared_address(storage.activations_empty));
-  bool activations_exist = false;
+  ActivationGate gate(problem, storage);
   ActivationPipelineState pipeline;
   const auto drain = [&] {
 #pragma unroll 1
@@ -110,19 +107,26 @@ __device__ __forceinline__ void load_activations(const Problem& problem, Storage
     const Group& record = problem.record(tile.group);
     const TensorMap* map = problem.maps() + record.activation_map;
     // The k-tiles of dequantized activations lie one below the other, in a single matrix.
-    const u32 own_matrix = problem.matrix(tile.group), matrix = problem.dequant.out ? 0 : own_matrix;
-    const u32 rows_per_k_tile = problem.dequant.out ? record.tokens : 0;
+    const u32 own_matrix = problem.matrix(tile.group), matrix = NVFP4 ? 0 : own_matrix;
+    const u32 rows_per_k_tile = NVFP4 ? record.tokens : 0;
     const u32 first_map_row =
-        tile.first_token + record.first_dequantized_row + own_matrix * rows_per_k_tile * tile.k_tiles();
+        tile.first_token + record.first_dequantized_row + own_matrix * rows_per_k_tile * round_up(tile.k_tiles(), kLoadKTiles);
     if (tile.first_k_tile < tile.end_k_tile) {
       if (problem.table)
         acquire_tensor_map(map);
       else
         prefetch_tensor_map(map);
     }
-    if (tile.tokens == 0) return drain();
+    if (tile.tokens == 0) {
+      gate.resume_dequant();
+      drain();
+      return;
+    }
     storage.queue.release(iter);
-    if (tile.first_k_tile == tile.end_k_tile) continue;
+    if (tile.first_k_tile == tile.end_k_tile) {
+      gate.resume_dequant();
+      continue;
+    }
 
     const u32 block_m = wgmma_block_m(tile.tokens);
     if (block_m != pipeline.block_m && pipeline.block_m) drain();  // the last tile's epilogue hides this wait
@@ -133,36 +137,27 @@ __device__ __forceinline__ void load_activations(const Problem& problem, Storage
     const u32 stage_k_tiles = opaque(pipeline.stage_k_tiles(block_m));
     const u32 k_tile_bytes = opaque(pipeline.k_tile_bytes(block_m));
     const u32 stages = opaque(pipeline.stages(block_m)), stage_bytes = opaque(pipeline.stage_bytes(block_m));
-    const u32 k_step = opaque(rows_per_k_tile ? 0 : kTileK);
+    const u32 real_k_tiles = opaque(round_up(tile.end_k_tile, kLoadKTiles));
     const u32 first_stage = opaque(shared_address(storage.activations));
     const u32 loaded_tokens = opaque(round_up(tile.tokens, kBoxTokens));  // later tokens' results are dropped
     const u32 end_k_tile = opaque(tile.padded_end_k_tile());
-    u32 k_tile = tile.first_k_tile;
+    gate.move_to(tile);
+    u32 own_k_tile = tile.first_k_tile + cluster_rank() * kRowKTiles;
 #pragma unroll 1
-    for (; kTakesNvfp4 && k_tile < tile.head_k_tiles; k_tile += stage_k_tiles, pipeline.advance(stages)) {
-      mbarrier_arrive(full_barriers + 8 * pipeline.stage);
-      remote_mbarrier_arrive(peer_full_barriers + 8 * pipeline.stage);
-    }
-    // Either the previous kernel writes the activations, or this one dequantizes them.
-    if (!activations_exist && k_tile < end_k_tile) {
-      pdl_wait();
-      if (dequantizes_activations(problem)) DequantPhase(problem, storage).wait();
-      activations_exist = true;
-    }
-    u32 own_k_tile = k_tile + cluster_rank() * kRowKTiles;
-#pragma unroll 1
-    for (; k_tile < end_k_tile; k_tile += stage_k_tiles, pipeline.advance(stages)) {
+    for (u32 k_tile = tile.first_k_tile; k_tile < end_k_tile; k_tile += stage_k_tiles, pipeline.advance(stages)) {
       const u32 stage_end = min(k_tile + stage_k_tiles, end_k_tile), full = full_barriers + 8 * pipeline.stage;
       mbarrier_wait(empty_barriers + 8 * pipeline.stage, pipeline.parity() ^ 1);
       mbarrier_arrive_expect_tx(full, (stage_end - k_tile) * loaded_tokens * (kRowBytes / kRowKTiles));
       // This arrives even if it has no k-tile to load for the stage, so that neither CTA runs ahead of the other.
       remote_mbarrier_arrive(peer_full_barriers + 8 * pipeline.stage);
+      // The wait comes as late as it can, because whatever follows it delays the first MMA.
+      gate.wait(stage_end);
 #pragma unroll 1
       for (; own_k_tile < stage_end; own_k_tile += kCtas * kRowKTiles) {
         const u32 buffer = first_stage + pipeline.stage * stage_bytes + (own_k_tile - k_tile) * k_tile_bytes;
         const u32 row = first_map_row + own_k_tile * rows_per_k_tile;
         // A k-tile of padding gets a column outside the tensor map, where TMA fills in zeros.
-        const u32 column = own_k_tile * (own_k_tile < tile.end_k_tile ? k_step : kTileK);
+        const u32 column = NVFP4 && own_k_tile < real_k_tiles ? 0 : own_k_tile * kTileK;
 #pragma unroll
         for (u32 token = 0; token < HopperPolicy::kMaxBlockM; token += kBoxTokens) {
           tma_load_multicast(buffer + token * kRowBytes, map, column, row + token, matrix, full, 0b11);

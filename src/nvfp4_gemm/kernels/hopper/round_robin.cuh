@@ -37,18 +37,13 @@ __device__ __forceinline__ void for_each_run(const Problem& problem, u32 warp, A
   }
 }
 
-template <class Problem>
-__device__ __forceinline__ Extent extent_or_empty(const Problem& problem, u32 group) {
-  return group < problem.group_count ? load_extent(problem, group) : Extent{};
-}
-
 // Returns the entry of this lane's run, or zero if there is no such run.
 template <class Problem, class Entry>
 __device__ __forceinline__ Entry of_own_run(const Problem& problem, const Entry (&entries)[32]) {
   return lane_index() * groups_per_run(problem) < problem.group_count ? entries[lane_index()] : Entry{};
 }
 
-// Finds tiles by their numbers, which must rise. A whole warp uses it. It keeps little, as producers have few registers.
+// Finds tiles by their numbers, which must rise. A whole warp uses it.
 class TileFinder {
  public:
   // The group of a tile, and the tile's place in it.
@@ -63,25 +58,26 @@ class TileFinder {
 
   __device__ __forceinline__ u32 tiles() const { return __shfl_sync(kAllLanes, run_end_, 31); }
 
-  // `extent_of(group)` must also take groups past the last, and give them no tokens.
-  template <class ExtentOf>
-  __device__ __forceinline__ Found find(u32 number, TileShape shape, u32 run_groups, ExtentOf extent_of) {
+  template <class Problem>
+  __device__ __forceinline__ Found find(const Problem& problem, TileShape shape, u32 number) {
     u32 window_end = __shfl_sync(kAllLanes, own_end_, 31);
     if (number >= window_end) {
-      const u32 run = __popc(__ballot_sync(kAllLanes, run_end_ <= number));
+      const u32 run = __popc(__ballot_sync(kAllLanes, run_end_ <= number)), run_groups = groups_per_run(problem);
       if (next_group_ < run * run_groups) {
         next_group_ = run * run_groups;
         window_end = __shfl_sync(kAllLanes, run_end_, run - 1);
       }
 #pragma unroll 1
       do {
-        own_end_ = window_end + warp_inclusive_sum(shape.tiles(extent_of(next_group_ + lane_index())));
+        const u32 group = next_group_ + lane_index();
+        const u32 own_tiles = group < problem.group_count ? shape.tiles(load_extent(problem, group)) : 0;
+        own_end_ = window_end + warp_inclusive_sum(own_tiles);
         window_end = __shfl_sync(kAllLanes, own_end_, 31);
         next_group_ += 32;
       } while (number >= window_end);
     }
     const u32 owner = __popc(__ballot_sync(kAllLanes, own_end_ <= number)), group = next_group_ - 32 + owner;
-    const Extent extent = extent_of(group);
+    const Extent extent = load_extent(problem, group);
     const u32 index = number - (__shfl_sync(kAllLanes, own_end_, owner) - shape.tiles(extent));
     const u32 m_blocks = shape.m_blocks(extent), n_block = m_blocks > 1 ? index / m_blocks : index;
     return {group, extent, index - n_block * m_blocks, m_blocks, n_block << shape.n_shift};

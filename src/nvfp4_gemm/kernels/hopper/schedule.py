@@ -31,13 +31,13 @@ class Costs:
         self.block_n = variant.constant("CTAS") * ATOM_ROWS
         self._is_bfloat16 = variant.constant("BFLOAT16")
         self._is_fp8 = variant.constant("FP8")
-        self._unrolls = variant.constant("PREPARED") or variant.constant("PERMUTES_K")
+        self._unrolls = variant.constant("PREPARED") or variant.constant("NVFP4")
 
     def k_block(self, tokens: int) -> int:
         is_fine = 32 < tokens <= 128 or 160 < tokens <= 224
         block_m = round_up(tokens, 16 if is_fine else 32)
         if self._is_fp8:
-            return max(54 + block_m * 10 // 32, 8 + block_m // 2)
+            return 66 + block_m * 10 // 32
         dequantizing = 56 + block_m * 21 // 32 if self._is_bfloat16 else 50 + block_m * 20 // 32
         return max(dequantizing, 8 + block_m * 31 // 32, block_m * 35 // 32 - 21)
 
@@ -52,7 +52,7 @@ class Costs:
         """Return about how many tokens a tile of this cost has."""
         k_blocks = ceil_div(k, BLOCK_K)
         if self._is_fp8:
-            return (cost - _START_COST - 54 * k_blocks) / (k_blocks * 10 / 32 + 11 / 16)
+            return (cost - _START_COST) / (k_blocks * 0.55 + 11 / 16)
         return (cost - _START_COST) / (k_blocks + 11 / 16) - 4
 
     def k_split_step(self, tokens: int) -> int:

@@ -11,7 +11,6 @@ constexpr u32 kMathWarps = MATH_WARPS;
 constexpr u32 kMathThreads = 32 * kMathWarps;
 constexpr u32 kWeightStages = 4;
 constexpr u32 kWeightStageBytes = kKTilesPerBlock * kRepackedTileBytes;
-constexpr u32 kRawScalesOffset = WeightStage::kRawScalesOffset;
 constexpr u32 kMaxActivationStages = 8;
 constexpr u32 kActivationPipelineBytes = (FP8 ? 128 : 135) * 1024;
 constexpr u32 kBoxTokens = BOX_TOKENS;
@@ -24,7 +23,7 @@ static_assert(THREADS == kMathThreads + 128 && BLOCK_M_STEP == kBlockMStep && MA
 // whole k-block. It is half of one for more tokens, to compile faster, and for raw weights with k in order,
 // which need more registers.
 __device__ constexpr u32 unrolled_k_tiles(u32 tokens) {
-  return FP8 || ((PREPARED || PERMUTES_K) && tokens <= 112) ? kKTilesPerBlock : kKTilesPerBlock / 2;
+  return FP8 || ((PREPARED || NVFP4) && tokens <= 112) ? kKTilesPerBlock : kKTilesPerBlock / 2;
 }
 
 // Costs count the time in which the tensor cores multiply one token by 128 rows and 256 k: 16 cycles.
@@ -39,13 +38,13 @@ struct HopperPolicy {
   // and memory for the largest tiles.
   static __device__ __forceinline__ u32 k_block_cost(u32 tokens) {
     const u32 block_m = wgmma_block_m(tokens);
-    if (FP8) return max(54 + block_m * 10 / 32, 8 + block_m / 2);
+    if (FP8) return 66 + block_m * 10 / 32;
     const u32 dequantizing = BFLOAT16 ? 56 + block_m * 21 / 32 : 50 + block_m * 20 / 32;
     return max(max(dequantizing, 8 + block_m * 31 / 32), block_m * 35 / 32 - 21);
   }
   static __device__ __forceinline__ u32 tile_cost(u32 block_m) { return kStartCost + block_m * 11 / 16; }
   static __device__ __forceinline__ float block_m_for(float cost, u32 k_blocks) {
-    if (FP8) return __fdividef(cost - kStartCost - 54.0f * k_blocks, k_blocks * (10.0f / 32) + 11.0f / 16);
+    if (FP8) return __fdividef(cost - kStartCost, k_blocks * 0.55f + 11.0f / 16);
     return __fdividef(cost - kStartCost, k_blocks + 11.0f / 16) - 4;
   }
   static __device__ __forceinline__ u32 k_split_step(u32 tokens) { return unrolled_k_tiles(tokens); }
@@ -56,8 +55,8 @@ using Fixup = StreamKFixup<kCtas, kMathThreads>;
 
 // A tile of zero tokens ends the kernel.
 struct alignas(16) Tile : WorkTile {
-  u32 requests_next;  // warp 1 must arrive at `tile_wanted` before the scheduler claims another tile
-  u32 head_k_tiles;   // of activations, which the math warps write themselves (head_start.cuh)
+  u32 requests_next;    // warp 1 must arrive at `tile_wanted` before the scheduler claims another tile
+  u32 resumed_dequant;  // the scheduler has arrived at `rest_wanted`, so warp 2 must not
 
   __device__ __forceinline__ u32 k_tiles() const { return ceil_div(k, kTileK); }
 
@@ -72,6 +71,7 @@ struct Storage {
   u8 weights[kWeightStages][kWeightStageBytes];
   u8 activations[kActivationPipelineBytes];
   u8 results[kMathWarps / 4][kStagedTokens * 128];
+  u8 bounce[1024];  // warp 3's, for dequantizing. The math warps use `results`
 #if FP8
   MagnitudeTable magnitudes;
   float row_scales[kMathWarps / 4][HopperPolicy::kMaxBlockM];
@@ -80,7 +80,7 @@ struct Storage {
   u64 weights_full[kWeightStages], weights_empty[kWeightStages];
   u64 activations_full[kMaxActivationStages], activations_empty[kMaxActivationStages];
   u64 tile_wanted, partials_stored;
-  u64 share_claimed, share_stored, activations_dequantized;
+  u64 share_claimed, start_stored, rest_wanted, share_stored, activations_dequantized;
   u32 share_was_taken;
   SchedulerStorage<HopperPolicy> schedule;
 };
@@ -96,7 +96,7 @@ struct ActivationPipelineState {
 
   static __device__ constexpr u32 stage_k_tiles(u32 block_m) {
     if (FP8) return block_m <= 128 ? 4 : 2;
-    return (PREPARED || PERMUTES_K) && block_m <= 64 ? 4 : block_m <= 128 ? 2 : 1;
+    return (PREPARED || NVFP4) && block_m <= 64 ? 4 : block_m <= 128 ? 2 : 1;
   }
   static __device__ constexpr u32 k_tile_bytes(u32 block_m) { return block_m * (kRowBytes / kRowKTiles); }
   static __device__ constexpr u32 stage_bytes(u32 block_m) { return stage_k_tiles(block_m) * k_tile_bytes(block_m); }

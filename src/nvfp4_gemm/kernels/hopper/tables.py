@@ -35,9 +35,7 @@ def direct_table(problem: Problem, builder: PlanBuilder) -> tuple[Fields, Packed
         if group.k:
             record |= weight_fields(group, stager, table, fields)
             if isinstance(group.a, Quantized):
-                packed, is_aligned = packed_activation_fields(f"a{group.label}", group.a, stager, fields)
-                record |= packed
-                fields["has_aligned_k_tiles"] = is_aligned and fields.get("has_aligned_k_tiles", True)
+                record |= packed_activation_fields(f"a{group.label}", group.a, stager, fields)[0]
             else:
                 record |= half_activation_fields(f"a{group.label}", group.a, stager, fields)
         records.append(record)

@@ -2,28 +2,25 @@
 
 from nvfp4_gemm.compiler.variant import TABLE_BYTES, Variant
 
-_SM_SHARED_BYTES = 230400
+_SM_SHARED_BYTES = 227 * 1024
+_HALF_TYPES = ("float16", "bfloat16")
+_EXACT_TYPES = ("nvfp4", *_HALF_TYPES)
 
 
 def _build(
-    width: str, key: tuple[bool, str], shared_bytes: int, ptxas_level: int = 3, **sizes: int
+    name: str, folder: str, key: tuple[bool, str], shared_bytes: int, ptxas_level: int = 3, **sizes: int
 ) -> Variant:
     is_prepared, activation_type = key
-    folder = "hopper" if width == "wide" else f"hopper/{width}"
-    prefix = folder.replace("/", "_")
     defines = {
         "PREPARED": int(is_prepared),
-        "PERMUTES_K": int(activation_type == "nvfp4"),
-        "BFLOAT16": int(activation_type == "bfloat16"),
-        "FP8": int(activation_type == "fp8"),
+        **{each.upper(): int(activation_type == each) for each in ("nvfp4", "bfloat16", "fp8")},
         "SHARED_BYTES": shared_bytes,
         "TABLE_BYTES": TABLE_BYTES,
     }
-    layout = "_raw" if not is_prepared else "_prepared" if width == "wide" else ""
     return Variant(
-        f"{prefix}{layout}_{activation_type}",
+        f"hopper_{name}_{activation_type}",
         f"{folder}/gemm.cu",
-        f"{prefix}_gemm",
+        f"{folder.replace('/', '_')}_gemm",
         ("sm_90a",),
         tuple((defines | sizes).items()),
         shared_bytes,
@@ -31,17 +28,13 @@ def _build(
     )
 
 
-def build_key(is_prepared: bool, activation_type: str) -> tuple[bool, str]:
-    """With prepared weights, the float16 builds take NVFP4 activations too."""
-    return is_prepared, "float16" if is_prepared and activation_type == "nvfp4" else activation_type
-
-
-_PREPARED = (True, "float16"), (True, "bfloat16")
+_PREPARED = [(True, each) for each in _EXACT_TYPES]
 _FP8 = True, "fp8"
 
 WIDE = {
     key: _build(
-        "wide",
+        "prepared" if key[0] else "raw",
+        "hopper",
         key,
         _SM_SHARED_BYTES,
         # It compiles sooner, and its mainloops run faster for staying nearer to the source's order.
@@ -53,31 +46,58 @@ WIDE = {
         MIN_BLOCK_M=32,
         MAX_BLOCK_M=256,
         BOX_TOKENS=16,
-        DEQUANT_UNIT_TOKENS=4,
-        DEQUANT_BATCH_K_TILES=8,
-        HEAD_TOKENS=128,
+        DEQUANT_UNIT_TOKENS=8,
+        DEQUANT_BATCH_K_TILES=4,
         PREFETCHED_K_TILES=4,
     )
-    for key in (*_PREPARED, _FP8, (False, "nvfp4"), (False, "float16"), (False, "bfloat16"))
+    for key in (*_PREPARED, _FP8, *((False, each) for each in _EXACT_TYPES))
 }
 
 MEDIUM = {
     key: _build(
         "medium",
+        "hopper/medium",
         key,
         _SM_SHARED_BYTES,
         THREADS=640,
         BLOCK_N=256,
-        MAX_BLOCK_M=96,
-        TILE_COST=160 if key == _FP8 else 64,
+        MAX_BLOCK_M=96,  # more would not fit in 96 registers
+        TILE_COST=128 if key == _FP8 else 64,
     )
     for key in (*_PREPARED, _FP8)
 }
 
 # It needs `SHARED_BYTES`, but some launches ask for more, to keep each SM to one CTA.
 NARROW = {
-    key: _build("narrow", key, 120 * 1024, THREADS=384, MAX_BLOCK_M=16, SHARED_BYTES=110 * 1024)
+    key: _build(
+        "narrow" if key[0] else "narrow_raw",
+        "hopper/narrow",
+        key,
+        120 * 1024,
+        THREADS=384,
+        MAX_BLOCK_M=16,
+        SHARED_BYTES=110 * 1024,
+    )
     for key in (*_PREPARED, (False, "nvfp4"))
+}
+
+# These are known by whether they are a layer's second GEMM, which adds up each token's results.
+_PAIR_STAGES, _PAIR_STAGE_BYTES, _PAIR_WARPS = 16, 704, 8
+PAIRS = {
+    (sums, activation_type): _build(
+        "pairs_down" if sums else "pairs_up",
+        "hopper/pairs",
+        (True, activation_type),
+        _PAIR_WARPS * _PAIR_STAGES * _PAIR_STAGE_BYTES,
+        SUMS=int(sums),
+        MAX_THREADS=32 * _PAIR_WARPS,
+        MAX_TOP_K=32,
+        STAGES=_PAIR_STAGES,
+        WARP_BYTES=_PAIR_STAGES * _PAIR_STAGE_BYTES,
+        EARLY=0,
+    )
+    for sums in (False, True)
+    for activation_type in _HALF_TYPES
 }
 
 QUANTIZE_ROWS = Variant(
@@ -85,6 +105,6 @@ QUANTIZE_ROWS = Variant(
     "hopper/fp8/quantize_rows.cu",
     "fp8_quantize_rows",
     ("sm_90a",),
-    (("THREADS", 128), ("TABLE_BYTES", TABLE_BYTES)),
+    (("THREADS", 128), ("WARP_K", 2048), ("TABLE_BYTES", TABLE_BYTES)),
     runs_beside_gemm=True,
 )

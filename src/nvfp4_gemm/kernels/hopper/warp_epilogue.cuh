@@ -29,10 +29,9 @@ class WarpEpilogue {
     for (u32 i = 0; i < 2; ++i) biases_[i] = destination.load_bias(first_n + min(lane_index() / 4 + 8 * i, rows_ - 1));
   }
 
-  // Stores the part's first `tokens`, each in the output's row `row_of(token)`. The accumulators are overwritten.
+  // Stores the part that starts at `first_token` of a tile's `tokens`. The accumulators are overwritten.
   // In FP8, lane t gives the scale of token t.
-  template <class RowOf>
-  __device__ __forceinline__ void store(Part& acc, u32 tokens, RowOf row_of, float row_scale = 1.0f) const {
+  __device__ __forceinline__ void store(Part& acc, u32 first_token, u32 tokens, float row_scale = 1.0f) const {
 #pragma unroll
     for (u32 i = 0; i < kPartTokens / kMmaTokens; ++i) {
       float scales[2];
@@ -45,10 +44,11 @@ class WarpEpilogue {
       acc[i] = {scaled(acc[i].x, 0, 0), scaled(acc[i].y, 0, 1), scaled(acc[i].z, 1, 0), scaled(acc[i].w, 1, 1)};
     }
     if (activation_.kind != kNoActivation) activate(acc);
+    const u64 out = out_ + token_stride_ * first_token;
     if (__builtin_expect(stores_words_, true))
-      store_words(acc, tokens, row_of);
+      store_words(acc, out, tokens - first_token);
     else
-      store_elements(acc, tokens, row_of);
+      store_elements(acc, out, tokens - first_token);
   }
 
  private:
@@ -69,8 +69,7 @@ class WarpEpilogue {
   }
 
   // Transposes the results, so that two lanes write a token's 32 bytes.
-  template <class RowOf>
-  __device__ __forceinline__ void store_words(const Part& results, u32 tokens, RowOf row_of) const {
+  __device__ __forceinline__ void store_words(const Part& results, u64 out, u32 tokens) const {
     const u32 lane = lane_index(), token = lane / 16 * 8 + lane % 8, word = lane / 8 % 2;
     const auto [first, second] = results;
     __syncwarp();
@@ -79,16 +78,15 @@ class WarpEpilogue {
                        round_pair(second.x, second.y, type_), round_pair(second.z, second.w, type_)});
     __syncwarp();
     store_global_if(token < tokens && word * 8 < activation_.channel_of(rows_),
-                    out_ + token_stride_ * row_of(token) + word * 16, ld_shared_v4(buffer_ + lane * 16));
+                    out + token_stride_ * token + word * 16, ld_shared_v4(buffer_ + lane * 16));
   }
 
   // The general path, which takes float32 and any stride, alignment or row count.
-  template <class RowOf>
-  __device__ __forceinline__ void store_elements(const Part& results, u32 tokens, RowOf row_of) const {
+  __device__ __forceinline__ void store_elements(const Part& results, u64 out, u32 tokens) const {
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) {
       const u32 token = i / 2 * kMmaTokens + lane_index() % 4 * 2 + i % 2, row = lane_index() / 4;
-      const u64 address = out_ + token_stride_ * row_of(token) + n_stride_ * row;
+      const u64 address = out + token_stride_ * token + n_stride_ * row;
       const float4& four = results[i / 2];
       if (token < tokens && row < rows_) store_element(address, i % 2 ? four.y : four.x, type_);
       if (token < tokens && row + 8 < rows_) store_element(address + 8 * n_stride_, i % 2 ? four.w : four.z, type_);

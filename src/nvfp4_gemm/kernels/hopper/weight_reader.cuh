@@ -13,8 +13,10 @@ class WeightReader {
     stage_offset_ = stage * kWeightStageBytes;
   }
 
-  // Loads the k-tile that has this index within the stage, and in FP8 the next one too.
-  __device__ __forceinline__ void load(u32 k_index) { loaded_ = first_stage_.load(stage_offset_, k_index); }
+  // Loads the weights for one row of activations, from this k-tile of the stage. An odd row's may be there already.
+  __device__ __forceinline__ void load(u32 k_index, bool is_odd) {
+    if (!is_odd || kLoadKTiles == kRowKTiles) loaded_ = first_stage_.load(stage_offset_, k_index);
+  }
 
   // Returns the stage to the producer, after the last load from it. Every lane arrives, because that costs no more than
   // electing one, and compute-sanitizer reports a race if only one does.
@@ -24,12 +26,14 @@ class WeightReader {
     ++iter_;
   }
 
-  __device__ __forceinline__ void dequantize(uint4 (&steps)[4]) const { loaded_.dequantize(steps); }
+  __device__ __forceinline__ void dequantize(uint4 (&steps)[4], bool is_odd) const {
+    dequantize_row(loaded_, is_odd, steps);
+  }
 
  private:
   Storage& storage_;
   const Weights first_stage_;
   u32 stage_offset_;
   u32 iter_ = 0;
-  LoadedWeights loaded_;
+  Weights::Loaded loaded_;
 };

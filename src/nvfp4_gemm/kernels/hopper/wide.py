@@ -35,15 +35,17 @@ PROBLEM = CStruct(
         "cached_activation_kib": "I",
         **dict.fromkeys(("spin_limit", "schedule_offset"), "H"),
         **EXPERT_STRIDES,
-        **dict.fromkeys(("partials_block_m", "out_type", "dequant_units"), "I"),
+        **dict.fromkeys(("partials_block_m", "out_type", "dequant_units", "dequant_shares"), "I"),
         **DEQUANT,
-        **dict.fromkeys(("prefetch_ctas", "has_aligned_k_tiles"), "I"),
+        "prefetch_ctas": "I",
+        "dequant_start_k_tiles": "H",
         **ACTIVATION,
     },
 )
 
 # Longer units would share large activations out unevenly.
-_MAX_UNIT_K_TILES = 32
+_MAX_UNIT_K_TILES = 16
+_K_TILE_STEP = 2  # that hopper/token_blocks.cuh takes at a time
 _PREFETCHED_BYTES = 160 * 1024  # by one CTA
 
 # Polls about a microsecond apart. A stream-K tile's partial sums are normally there at the first.
@@ -55,8 +57,10 @@ def plan_launch(problem: Problem, variant: Variant, facts: DeviceFacts, builder:
     max_tiles = count_max_tiles(problem, MIN_BLOCK_M, CTAS * ATOM_ROWS)
     workers = min(facts.sm_count // CTAS, max_tiles)
     ctas = workers * CTAS
-    unit = choose_unit(problem, _UNIT_TOKENS, _BATCH_K_TILES, ctas * MATH_WARPS, _MAX_UNIT_K_TILES)
-    dequantizer = ActivationDequantizer(stager, unit, permutes_k=bool(variant.constant("PERMUTES_K")))
+    unit = choose_unit(
+        problem, _UNIT_TOKENS, _BATCH_K_TILES, ctas * MATH_WARPS, _MAX_UNIT_K_TILES, _K_TILE_STEP
+    )
+    dequantizer = ActivationDequantizer(stager, unit)
     table = Packed()
     fields = problem_fields(problem)
     records = []
@@ -75,7 +79,8 @@ def plan_launch(problem: Problem, variant: Variant, facts: DeviceFacts, builder:
 
     if dequantizer.units:
         dequantized = dequantizer.reserve_output(fields)
-        fields |= {"dequant_units": dequantizer.units, "has_aligned_k_tiles": dequantizer.is_aligned}
+        fields |= {"dequant_units": dequantizer.units, "dequant_start_k_tiles": unit.start_k_tiles}
+        fields["dequant_shares"] = min(ctas, dequantizer.units)
         shared_map = {"activation_map": _add_activation_map(table, dequantized)}
         records = [record | shared_map for record in records]
 

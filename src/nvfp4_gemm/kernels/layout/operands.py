@@ -24,11 +24,11 @@ def half_activation_fields(name: str, a: View, stager: Stager, shared_fields: Fi
 
 
 def packed_activation_fields(
-    name: str, a: Quantized, stager: Stager, shared_fields: Fields, loaded_words: int = 1
+    name: str, a: Quantized, stager: Stager, shared_fields: Fields
 ) -> tuple[Fields, bool]:
     """Also return whether every token's data is 16-byte aligned, and its scales 4-byte aligned."""
     *leading, tokens, k = a.shape
-    data = stager.in_rows(f"{name}.data", a.data, loaded_words * _WORD_BYTES).as_stack()
+    data = stager.in_rows(f"{name}.data", a.data, _WORD_BYTES).as_stack()
     if a.layout == "blocked":
         scales = stager.blocked_scales(f"{name}.scales", a, alignment=1)
         scale_strides = blocked_size(tokens, k) if leading else 0, BLOCKED_SCALES

@@ -63,12 +63,14 @@ class Passes:
         self._sort_launches_early = ids.size <= moe.SORT.constant("THREADS")
         self.offsets = dense_view(builder.scratch(4 * (self._experts + 1)), "int32", 4, (self._experts + 1,))
         self._routing = routing_fields(ids, experts)
+        self._routing |= {
+            "routing.offsets": self.offsets.address,
+            "routing.ranks": builder.scratch(4 * ids.size),
+        }
 
     def sort(self, cleared: Address, cleared_bytes: int, source_rows: View | None) -> None:
-        """Without it, each pair's row is its own number. `source_rows` receives each row's token."""
+        """`source_rows` receives each row's token."""
         pairs = self._tokens * self._top_k
-        self._routing["routing.offsets"] = self.offsets.address
-        self._routing["routing.ranks"] = self._builder.scratch(4 * pairs)
         wanted_ctas = min(ceil_div(pairs, _SORT_CTA_PAIRS), self._facts.sm_count)
         cta_experts = min(ceil_div(self._experts, wanted_ctas), _WARP)
         threads = min(max(round_up(pairs, _WARP), _FEWEST_SORT_THREADS), moe.SORT.constant("THREADS"))

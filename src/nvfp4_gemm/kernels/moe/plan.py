@@ -5,16 +5,16 @@ Some GEMMs do the sort or the gather themselves.
 The sort clears all that must be zero, so a run depends on nothing that an earlier one left in the scratch.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nvfp4_gemm.kernels.dispatch import choose_kernel, kernel_named
 from nvfp4_gemm.kernels.layout.operands import row_stride
 from nvfp4_gemm.kernels.layout.staging import Stager
 from nvfp4_gemm.kernels.moe.passes import AMAX_BYTES, Passes, packed_bytes, packed_rows
 from nvfp4_gemm.kernels.moe.weights import Projection
-from nvfp4_gemm.planning.gemm_kernel import Fusion
+from nvfp4_gemm.planning.gemm_kernel import Fusion, GemmKernel
 from nvfp4_gemm.planning.launch_plan import FirstUseCheck, LaunchPlan, PlanBuilder, precision_option
-from nvfp4_gemm.planning.problem import MOST_UNSORTED_PAIRS, Form, FusedActivation, Group, Problem, Unsorted
+from nvfp4_gemm.planning.problem import Form, FusedActivation, Group, Problem, Unsorted
 from nvfp4_gemm.planning.validation import LARGEST_SIZE, check_element_alignment, check_float_type
 from nvfp4_gemm.planning.views import ALIGNMENT, NULL, View, dense_view, round_up
 from nvfp4_gemm.runtime.device import DeviceFacts
@@ -72,50 +72,55 @@ class _LayerPlanner:
         self._input_weights = self._weights if layer.weight_on_input else None
 
     def plan(self) -> tuple[str, ...]:
-        out = self._out
-        results = self._new_rows(self._ids.size, self._layer.hidden_size)
-        kernels = self._run_experts(results) if self._ids.size else ()
+        layer, out = self._layer, self._out
+        results = self._new_rows(self._ids.size, layer.hidden_size)
+        hidden = self._new_rows(self._ids.size, layer.expert_width)
         sums = out if out.has_dense_rows and out.is_aligned(ALIGNMENT) else self._new_rows(*out.shape)
-        self._passes.sum(results, sums, None if self._layer.weight_on_input else self._weights)
+        # The gathered rows are dead before the second GEMM writes, so they borrow `results`.
+        first = self._problem(results, layer.up, hidden, layer.activation)
+        second = self._problem(hidden, layer.down, results, None)
+        unsorted = Unsorted(self._ids, layer.experts, None)
+        fusions = Fusion.NONE
+        if self._ids.size and not layer.quantizes and not layer.weight_on_input:
+            fusions = self._kernel(first).fusions(first._replace(unsorted=unsorted), self._facts)
+
+        kernels: tuple[str, ...] = ()
+        if Fusion.SORT in fusions:
+            kernel = self._kernel(first)
+            first = _with_group(first, a=self._x)._replace(unsorted=unsorted)
+            second = _with_group(second, out=sums)._replace(unsorted=unsorted._replace(weights=self._weights))
+            kernel.plan(first, self._facts, self._builder)
+            kernel.plan(second, self._facts, self._builder)
+            kernels = (kernel.name,)
+        else:
+            if self._ids.size:
+                kernels = self._run_sorted(first, second, hidden, results, Fusion.GATHER in fusions)
+            self._passes.sum(results, sums, None if layer.weight_on_input else self._weights)
         if sums is not out:
             self._stager.copy(sums, out)
             self._stager.flush()
         return kernels
 
-    def _run_experts(self, results: View) -> tuple[str, str]:
-        """The gathered rows are dead before the second GEMM writes, so they borrow `results`."""
-        layer = self._layer
-        hidden = self._new_rows(self._ids.size, layer.expert_width)
-        first = self._problem(results, layer.up, hidden, layer.activation)
-        second = self._problem(hidden, layer.down, results, None)
-        fusions = Fusion.NONE if layer.quantizes or layer.weight_on_input else self._fusions(first)
-        if self._ids.size <= MOST_UNSORTED_PAIRS and Fusion.SORT in fusions & self._fusions(second):
-            return self._multiply_unsorted(first, second)
-
-        source_rows = None
-        if Fusion.GATHER in fusions:
+    def _run_sorted(
+        self, first: Problem, second: Problem, hidden: View, results: View, gemm_gathers: bool
+    ) -> tuple[str, str]:
+        layer, x, source_rows = self._layer, self._x, None
+        if gemm_gathers:
             source_rows = dense_view(self._builder.scratch(4 * self._ids.size), "int32", 4, (self._ids.size,))
         input_amax, hidden_amax = self._sort(source_rows)
-        if source_rows is not None:
-            first = self._reading_x(first)._replace(source_rows=source_rows)
+        if gemm_gathers:
+            # It still has a row for each pair. With no pass between it and the sort, nothing is settled.
+            rows = x._replace(shape=results.shape, strides=(row_stride(x.as_stack()), x.item_bytes))
+            first = _with_group(first, a=rows)._replace(source_rows=source_rows, is_settled=False)
         elif not layer.quantizes:
-            self._passes.gather(self._x, results, self._input_weights)
+            self._passes.gather(x, results, self._input_weights)
         elif input_amax is not None:
-            self._passes.find_amax(self._x, input_amax, self._input_weights)
+            self._passes.find_amax(x, input_amax, self._input_weights)
         first = first._replace(activation=layer.activation._replace(amax=hidden_amax))
         return (
             self._multiply(first, results, input_amax, layer.up),
             self._multiply(second, hidden, hidden_amax, layer.down),
         )
-
-    def _multiply_unsorted(self, first: Problem, second: Problem) -> tuple[str, str]:
-        name = choose_kernel(first, self._facts)
-        for problem, pairs_per_row in (self._reading_x(first), self._ids.shape[1]), (second, 1):
-            unsorted = Unsorted(self._ids, self._layer.experts, pairs_per_row)
-            kernel_named(name).plan(
-                problem._replace(sizes=None, unsorted=unsorted), self._facts, self._builder
-            )
-        return name, name
 
     def _sort(self, source_rows: View | None) -> list[View | None]:
         """Return the amax of each GEMM whose activations' scales are to be computed."""
@@ -150,20 +155,11 @@ class _LayerPlanner:
             precision=self._layer.precision,
         )
 
-    def _fusions(self, problem: Problem) -> Fusion:
-        return kernel_named(choose_kernel(problem, self._facts)).fusions(problem, self._facts)
-
-    def _reading_x(self, problem: Problem) -> Problem:
-        """The GEMM still has a row for each pair. With no pass before it, nothing is settled."""
-        (group,) = problem.groups
-        x = self._x._replace(
-            shape=group.a.shape, strides=(row_stride(self._x.as_stack()), self._x.item_bytes)
-        )
-        return problem._replace(groups=(group._replace(a=x),), is_settled=False)
+    def _kernel(self, problem: Problem) -> GemmKernel:
+        return kernel_named(choose_kernel(problem, self._facts))
 
     def _multiply(self, problem: Problem, rows: View, amax: View | None, projection: Projection) -> str:
-        name = choose_kernel(problem, self._facts)
-        kernel, (group,) = kernel_named(name), problem.groups
+        kernel, (group,) = self._kernel(problem), problem.groups
         if self._layer.quantizes:
             group = self._quantize(group, rows, amax, projection, packs=kernel.is_native("nvfp4"))
             problem = problem._replace(groups=(group,))
@@ -171,7 +167,7 @@ class _LayerPlanner:
         out_amax = problem.activation and problem.activation.amax
         if group.out and out_amax and Fusion.AMAX not in kernel.fusions(problem, self._facts):
             self._passes.find_hidden_amax(group.out, out_amax)
-        return name
+        return kernel.name
 
     def _quantize(
         self, group: Group, rows: View, amax: View | None, projection: Projection, packs: bool
@@ -194,6 +190,10 @@ class _LayerPlanner:
 
     def _new_rows(self, rows: int, width: int) -> View:
         return dense_view(self._builder.scratch(2 * rows * width), self._x.dtype, 2, (rows, width))
+
+
+def _with_group(problem: Problem, **changes: Any) -> Problem:
+    return problem._replace(groups=(problem.groups[0]._replace(**changes),))
 
 
 def _check_call(layer: Layer, call: LayerCall) -> None:

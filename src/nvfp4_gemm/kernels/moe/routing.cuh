@@ -19,7 +19,7 @@ struct Routing {
   u64 ids;
   u64 weights;  // zero in a pass that does not apply them
   u64 offsets;  // each expert's first row, and then the end; the sort writes it
-  u64 ranks;    // each pair's index among its expert's rows; the sort writes it. Zero without a sort
+  u64 ranks;    // each pair's index among its expert's rows; the sort writes it
   u32 tokens, top_k;
   u32 first_expert, experts;  // those that this layer holds
   u32 id_bytes;
@@ -42,7 +42,6 @@ struct Routing {
   __device__ __forceinline__ Place place_of(u32 pair) const { return place_of(pair, choice_of(pair)); }
 
   __device__ __forceinline__ Place place_of(u32 pair, const Place& choice) const {
-    if (!ranks) return {choice.expert, pair, choice.weight};
     const u32 rank = global_pointer<const u32>(ranks)[pair];
     return {choice.expert, first_row(choice.expert != kNoExpert ? choice.expert : 0) + rank, choice.weight, rank == 0};
   }

@@ -124,3 +124,12 @@ __device__ __forceinline__ u32 select_bits(u32 chosen, u32 other) {
   asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(merged) : "r"(chosen), "r"(other), "n"(kMask));
   return merged;
 }
+
+// Returns (word ^ flipped) & kMask, in one instruction.
+// ISA: lop3, #logic-and-shift-instructions-lop3
+template <u32 kMask>
+__device__ __forceinline__ u32 flip_and_mask(u32 word, u32 flipped) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x28;" : "=r"(result) : "r"(word), "r"(flipped), "n"(kMask));
+  return result;
+}

@@ -16,6 +16,13 @@ __device__ __forceinline__ u32 mapa(u32 address, u32 rank) {
 }
 
 // ISA: ld, #data-movement-and-conversion-instructions-ld
+__device__ __forceinline__ u16 ld_shared_u16(u32 address) {
+  u16 half;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=h"(half) : "r"(address) : "memory");
+  return half;
+}
+
+// ISA: ld, #data-movement-and-conversion-instructions-ld
 __device__ __forceinline__ u32 ld_shared(u32 address) {
   u32 word;
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
@@ -44,14 +51,15 @@ __device__ __forceinline__ void st_shared(u32 address, u32 word) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }
 
-// ISA: st, #data-movement-and-conversion-instructions-st
-__device__ __forceinline__ void st_shared_v4(u32 address, uint4 words) {
-  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words.x), "r"(words.y), "r"(words.z),
-               "r"(words.w)
+// Stores four 8 x 8 matrices of 16-bit values. Lane l names row l % 8 of matrix l / 8.
+// ISA: stmatrix, #warp-level-matrix-instructions-stmatrix
+__device__ __forceinline__ void stmatrix_x4(u32 address, uint4 matrices) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(matrices.x),
+               "r"(matrices.y), "r"(matrices.z), "r"(matrices.w)
                : "memory");
 }
 
-// Stores four 8 x 8 matrices of 16-bit values, transposed. Lane l names row l % 8 of matrix l / 8.
+// Stores them transposed.
 // ISA: stmatrix, #warp-level-matrix-instructions-stmatrix
 __device__ __forceinline__ void stmatrix_x4_trans(u32 address, uint4 matrices) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(matrices.x),
@@ -106,6 +114,12 @@ __device__ __forceinline__ u32 load_acquire(const u32* address) {
   u32 value;
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
   return value;
+}
+
+// Use this for a word that another thread may be polling, where a plain store would be a data race.
+// ISA: st, #data-movement-and-conversion-instructions-st
+__device__ __forceinline__ void store_relaxed(u32* address, u32 value) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
 }
 
 // Adds one, and wraps from `last` to zero.

@@ -3,14 +3,16 @@
 #pragma once
 #include "integers.cuh"
 
-// Runs every iteration of `body` before any later work. `pmevent` serves as a scheduling fence: it only signals a
-// profiler's counter, but ptxas moves no instruction across it.
+// `pmevent` only signals a profiler's counter, but ptxas moves no instruction across it.
 // ISA: pmevent, #miscellaneous-instructions-pmevent
+__device__ __forceinline__ void scheduling_fence() { asm volatile("pmevent 0;"); }
+
+// Runs every iteration of `body` before any later work.
 template <u32 kCount, class Body>
 __device__ __forceinline__ void in_lockstep(Body body) {
 #pragma unroll
   for (u32 i = 0; i < kCount; ++i) body(i);
-  asm volatile("pmevent 0;");
+  scheduling_fence();
 }
 
 // Stops NVVM from sinking the computation of a value down to its first use.

@@ -57,7 +57,7 @@ class Mainloop {
       // These two lines keep NVVM and ptxas from moving the dequantizing below the wait.
 #pragma unroll
       for (uint4& step : even) step = {opaque(step.x), opaque(step.y), opaque(step.z), opaque(step.w)};
-      in_lockstep<0>([](u32) {});
+      scheduling_fence();
       wgmma_wait<0>();
       release(held);
     } while (k_block < share_.k_blocks);

@@ -28,7 +28,7 @@ PROBLEM = CStruct(
 _THREADS = QUANTIZE_ROWS.constant("THREADS")
 _WARPS = _THREADS // 32
 _PADDED_K = 128
-_WARP_K = 2048  # that one warp's registers hold
+_WARP_K = QUANTIZE_ROWS.constant("WARP_K")
 _CTAS_PER_SM = 32
 
 

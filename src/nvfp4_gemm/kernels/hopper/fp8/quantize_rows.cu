@@ -4,54 +4,67 @@
 // A row is padded with zeros to a multiple of 128 k. Each 128 are written in the order in which fp8/weights.cuh makes
 // the weights. A thread writes 16 bytes at a time, which are four values from each 32.
 //
-// Macros: THREADS, TABLE_BYTES.
+// Macros: THREADS, WARP_K, TABLE_BYTES.
 #include "hopper/fp8/params.cuh"
 #include "live_rows.cuh"
 #include "moe/elements.cuh"
+#include "ptx/async_copy.cuh"
 #include "ptx/maximum.cuh"
 #include "unit_search.cuh"
 
-constexpr u32 kWarps = THREADS / 32, kBatchWords = 4;
+constexpr u32 kWarps = THREADS / 32, kSpanK = WARP_K, kSpanVecs = kSpanK / kVecValues;
 
-// A word is 16 bytes of the result. A team keeps one batch of them in registers, and reads a longer row twice.
-class Batch {
+// A warp's span of a row, in shared memory. Loads into registers would be limited by the little L1 that a GEMM leaves.
+class Span {
  public:
-  __device__ __forceinline__ void load(u64 row, u32 k, u32 first_word, u32 team_threads) {
+  __device__ __forceinline__ Span(uint4* buffer, ElementType type) : buffer_(buffer), type_(type) {}
+
+  // `k_left` counts from the start of the span.
+  __device__ __forceinline__ void load(u64 source, i32 k_left) {
+    vecs_ = round_up(min(max(k_left, 0), i32(kSpanK)), 128) / kVecValues;
+    __syncwarp();
 #pragma unroll
-    for (u32 i = 0; i < 4 * kBatchWords; ++i) {
-      const u32 word = first_word + i / 4 * team_threads, first_k = word / 8 * 128 + i % 4 * 32 + word % 8 * 4;
-      fours_[i] = first_k < k ? *global_pointer<const uint2>(row + 2 * u64(first_k)) : uint2{};
-    }
+    for (u32 i = 0, vec = lane_index(); i < kSpanVecs / 32; ++i, vec += 32)
+      if (vec < vecs_) cp_async_16_zfill(shared_address(buffer_ + vec), source + 16 * vec, i32(vec * kVecValues) < k_left);
+    cp_async_commit();
+    cp_async_wait<0>();
+    __syncwarp();
   }
 
-  __device__ __forceinline__ float amax(ElementType type) const {
+  __device__ __forceinline__ float amax() const {
     float largest = 0.0f;
-#pragma unroll
-    for (u32 i = 0; i < 4 * kBatchWords; i += 2) {
+#pragma unroll 2
+    for (u32 vec = lane_index(); vec < vecs_; vec += 32) {
       float values[kVecValues];
-      widen(i, type, values);
+      widen_vec(buffer_[vec], type_, values);
 #pragma unroll
       for (const float value : values) largest = max_or_nan(largest, fabsf(value));
     }
     return largest;
   }
 
-  __device__ __forceinline__ uint4 rounded(u32 word, ElementType type, float factor) const {
-    float v[2 * kVecValues];
-    widen(4 * word, type, v);
-    widen(4 * word + 2, type, v + kVecValues);
+  __device__ __forceinline__ void store(uint4* out, float factor) const {
+#pragma unroll 1
+    for (u32 word = lane_index(); word < vecs_ / 2; word += 32) {
+      uint4 rounded;
 #pragma unroll
-    for (float& value : v) value = __fmul_rn(value, factor);
-    return {pack_e4m3(v[0], v[2], v[1], v[3]), pack_e4m3(v[4], v[6], v[5], v[7]), pack_e4m3(v[10], v[8], v[11], v[9]),
-            pack_e4m3(v[14], v[12], v[15], v[13])};
+      for (u32 half = 0; half < 2; ++half) {
+        const uint2* fours = reinterpret_cast<const uint2*>(buffer_) + word / 8 * 32 + half * 16 + (word % 8 ^ half);
+        float v[kVecValues];
+        widen_vec({fours[0].x, fours[0].y, fours[8].x, fours[8].y}, type_, v);
+#pragma unroll
+        for (float& value : v) value = __fmul_rn(value, factor);
+        (half ? rounded.z : rounded.x) = pack_e4m3(v[0], v[2], v[1], v[3]);
+        (half ? rounded.w : rounded.y) = pack_e4m3(v[4], v[6], v[5], v[7]);
+      }
+      out[word] = rounded;
+    }
   }
 
  private:
-  __device__ __forceinline__ void widen(u32 i, ElementType type, float* eight) const {
-    widen_vec({fours_[i].x, fours_[i].y, fours_[i + 1].x, fours_[i + 1].y}, type, eight);
-  }
-
-  uint2 fours_[4 * kBatchWords];
+  uint4* const buffer_;
+  const ElementType type_;
+  u32 vecs_ = 0;
 };
 
 // Returns the scale's exponent field. 448 is 1.75 x 2^8, so a mantissa above 0.75 carries into the exponent.
@@ -59,18 +72,19 @@ __device__ __forceinline__ u32 scale_exponent(u32 amax_bits) { return max((amax_
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     fp8_quantize_rows(const __grid_constant__ Arguments<Problem, TABLE_BYTES> arguments) {
+  __shared__ uint4 spans[kWarps][kSpanVecs];
   __shared__ u32 warp_amax[kWarps];
   const Problem& problem = arguments.problem;
   // The wait comes first, so that the GEMM can rely on its sizes and weights being final as soon as it starts.
   pdl_wait();
   pdl_launch_dependents();
 
-  const u32 team_threads = 32 << problem.team_shift, thread = threadIdx.x & team_threads - 1;
-  const u32 teams = kWarps >> problem.team_shift, batch_words = kBatchWords * team_threads;
+  const u32 warp = warp_index(), member = warp & (1 << problem.team_shift) - 1, teams = kWarps >> problem.team_shift;
+  Span span(spans[warp], problem.type);
   LiveRows live{0, problem.units};
   if (problem.form == kOffsets) live = live_rows(problem);
 #pragma unroll 1
-  for (u32 unit = live.first + blockIdx.x * teams + (warp_index() >> problem.team_shift); unit < live.end;
+  for (u32 unit = live.first + blockIdx.x * teams + (warp >> problem.team_shift); unit < live.end;
        unit += gridDim.x * teams) {
     const Group& record = problem.record(find_group(problem, unit));
     const u32 row = unit - record.first_unit, matrix = problem.form == kCounts ? row / record.tokens : 0;
@@ -78,35 +92,33 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (token >= (problem.form == kCounts ? problem.size(matrix, record.tokens) : record.tokens)) continue;
     const u64 source = record.activations + problem.expert_strides.activations * matrix +
                        record.activation_stride * (problem.source_rows ? global_pointer<u32>(problem.source_rows)[token] : token);
-    const u32 words = ceil_div(record.k, 128) * 8, batches = ceil_div(words, batch_words);
+    const auto load = [&](u32 first_k) { span.load(source + 2 * u64(first_k), record.k - first_k); };
 
-    Batch batch;
+    // The warp's first span stays in shared memory, and any others are read twice.
     float amax = 0.0f;
 #pragma unroll 1
-    for (u32 index = batches; index--;) {
-      batch.load(source, record.k, index * batch_words + thread, team_threads);
-      amax = max_or_nan(amax, batch.amax(problem.type));
+    for (u32 turn = max(ceil_div(record.k, kSpanK << problem.team_shift), 1); turn--;) {
+      load(((turn << problem.team_shift) + member) * kSpanK);
+      amax = max_or_nan(amax, span.amax());
     }
+    __syncwarp();
     // Magnitudes compare as their bits do, and NaN is the largest.
     u32 bits = __reduce_max_sync(kAllLanes, __float_as_uint(amax) & 0x7FFFFFFF);
     if (problem.team_shift) {
       __syncthreads();
-      if (lane_index() == 0) warp_amax[threadIdx.x / 32] = bits;
+      if (lane_index() == 0) warp_amax[warp] = bits;
       __syncthreads();
 #pragma unroll
       for (const u32 each : warp_amax) bits = max(bits, each);
     }
     const u32 exponent = scale_exponent(bits);
-    if (thread == 0) global_pointer<u32>(record.activation_scales)[row] = bits < 0x7F800000 ? exponent << 23 : 0x7FFFFFFF;
+    if (member == 0 && lane_index() == 0) global_pointer<u32>(record.activation_scales)[row] = bits < 0x7F800000 ? exponent << 23 : 0x7FFFFFFF;
 
-    uint4* out = global_pointer<uint4>(record.out) + u64(row) * words;
+    uint4* out = global_pointer<uint4>(record.out + u64(row) * round_up(record.k, 128));
 #pragma unroll 1
-    for (u32 index = 0; index < batches; ++index) {
-      const u32 first_word = index * batch_words + thread;
-      if (index) batch.load(source, record.k, first_word, team_threads);
-#pragma unroll
-      for (u32 i = 0, word = first_word; i < kBatchWords; ++i, word += team_threads)
-        if (word < words) out[word] = batch.rounded(i, problem.type, __uint_as_float(254 - exponent << 23));
+    for (u32 first_k = member * kSpanK; first_k < record.k; first_k += kSpanK << problem.team_shift) {
+      if (first_k != member * kSpanK) load(first_k);
+      span.store(out + first_k / 16, __uint_as_float(254 - exponent << 23));
     }
     __syncwarp();
   }

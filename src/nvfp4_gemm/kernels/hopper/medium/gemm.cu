@@ -1,7 +1,7 @@
 // Grouped NVFP4 GEMM on sm_90a for groups of tens of tokens, or a short K, where what a tile costs besides its MMAs
 // weighs most. Four warpgroups hide each other's dequantizing and epilogue.
 //
-// A tile is 256 prepared weight rows by up to 96 tokens, with swap-AB. More would not fit in 96 registers. The results have the same bits as
+// A tile is 256 prepared weight rows by up to 96 tokens, with swap-AB. The results have the same bits as
 // hopper/gemm.cu's. NVFP4 tokens are dequantized straight into shared memory, so CTAs know nothing of each other.
 //
 //   warps  role
@@ -18,7 +18,7 @@
 //   full[s]        33: warp 16 + s, one lane before and all after; the bytes  warps 0-15
 //   empty[s]       512: the lanes of warps 0-15                               warp 16 + s
 //
-// Macros: PREPARED (always 1), BFLOAT16 or FP8 (activations), THREADS, BLOCK_N, MAX_BLOCK_M, TILE_COST, SHARED_BYTES,
+// Macros: PREPARED (always 1), NVFP4, BFLOAT16 or FP8 (activations), THREADS, BLOCK_N, MAX_BLOCK_M, TILE_COST, SHARED_BYTES,
 // TABLE_BYTES.
 #include "hopper/medium/mainloop.cuh"
 #include "hopper/medium/producer.cuh"

@@ -3,8 +3,7 @@
 #include "problem.cuh"
 
 struct alignas(64) Problem : ProblemBase<Problem> {
-  u64 source_rows;          // if set, an int32 for each token: its row of the 16-bit activations
-  u32 has_aligned_k_tiles;  // NVFP4 activations suit `PackedTokens::load_aligned`
+  u64 source_rows;  // if set, an int32 for each token: its row of the 16-bit activations
   ElementType out_type;
   ExpertStrides expert_strides;
   Activation activation;

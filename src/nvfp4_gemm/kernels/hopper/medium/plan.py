@@ -15,7 +15,7 @@ PROBLEM = CStruct(
     {
         **PROBLEM_BASE,
         "source_rows": "P",
-        **dict.fromkeys(("has_aligned_k_tiles", "out_type"), "I"),
+        "out_type": "I",
         **EXPERT_STRIDES,
         **ACTIVATION,
     },

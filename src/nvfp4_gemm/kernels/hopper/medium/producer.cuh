@@ -1,7 +1,7 @@
 // The four producer warps. Each owns one stage: it walks all of the CTA's tiles, and fills every fourth stage of them.
 #pragma once
 #include "hopper/medium/storage.cuh"
-#include "packed_tokens.cuh"
+#include "hopper/token_blocks.cuh"
 #include "ptx/async_copy.cuh"
 #include "ptx/barrier.cuh"
 
@@ -14,9 +14,9 @@ class TileLoader {
   // One thread calls it.
   __device__ __forceinline__ void copy_weights(u32 first, u32 end, u32 full) const {
     const u32 bytes = (end - first) * kRepackedTileBytes, atoms = ceil_div(tile_.end_n - tile_.first_n, kAtomRows);
-    // An FP8 step takes two k-tiles. Past K the tokens are zeros, and the last weights are loaded again for them, as
+    // Weights may be read two k-tiles at a time. Past K the tokens are zeros, and the last weights are loaded again for them, as
     // stale bytes might be NaN.
-    const u32 padding = (end - first) % kRowKTiles * kRepackedTileBytes;
+    const u32 padding = (end - first) % kLoadKTiles * kRepackedTileBytes;
     mbarrier_arrive_expect_tx(full, atoms * (bytes + padding));
     if (bytes == 0) return;
     const u64 weights = record_.weights + problem_.expert_strides.weights * problem_.expert(tile_.group);
@@ -33,7 +33,7 @@ class TileLoader {
 
   // A whole warp calls it. The tokens are in place for wgmma when it returns.
   __device__ __forceinline__ void load_tokens(u32 first, u32 end) const {
-    if (kTakesNvfp4 && record_.activation_scales)
+    if (NVFP4)
       dequantize_tokens(first, end);
     else
       copy_tokens(first, end);
@@ -69,31 +69,29 @@ class TileLoader {
     cp_async_wait<0>();
   }
 
-  // A lane takes one k-tile of a token at a time, and loads the next before it dequantizes that.
+  // It loads the next eight tokens before it dequantizes these.
   __device__ __forceinline__ void dequantize_tokens(u32 first, u32 end) const {
     const PackedTokens packed(problem_, record_, problem_.matrix(tile_.group));
-    const u32 step = layout_.k_tiles() > 2 ? 8 : 16, k_tile = first + lane_index() / step;
-    const bool is_whole = problem_.has_aligned_k_tiles && k_tile < tile_.k / kTileK;
-    const u32 next_k_tile = k_tile + kStages * layout_.k_tiles();
-    const auto load = [&](u32 token) {
-      const u32 row = tile_.first_token + token;
-      if (next_k_tile * kTileK < tile_.k) prefetch_to_l2(u64(packed.data(row, next_k_tile)));
-      return is_whole ? packed.load_aligned(row, k_tile) : packed.load(row, k_tile);
+    TokenBlocks next[2];
+    const auto load = [&](u32 first_token) {
+      const u32 token = first_token + lane_index() / 4;
+      const TokenReader reader(packed, tile_.first_token + token, token < tile_.tokens, tile_.k);
+      next[0] = reader.load(first);
+      next[1] = reader.load(first + 2, first + 2 < end);
+      reader.prefetch(first + kStages * layout_.k_tiles());
+      __syncwarp();
     };
-    u32 token = lane_index() % step;
-    if (k_tile < end && token < tile_.tokens) {
-      const u32 k_tile_start = stage_ + (k_tile - first) * layout_.token_tile_bytes();
-      PackedKTile next = load(token);
+    load(0);
 #pragma unroll 1
-      do {
-        const PackedKTile current = next;
-        const u32 row = k_tile_start + token * kRowBytes + token % 8 * 16;
-        token += step;
-        if (token < tile_.tokens) next = load(token);
-        current.dequantize_to_swizzled(row);
-      } while (token < tile_.tokens);
+    for (u32 token = 0; token < tile_.tokens; token += kWarpTokens) {
+      const TokenBlocks current[] = {next[0], next[1]};
+      load(token + kWarpTokens);
+      const u32 row = stage_ + (token + lane_index() % 8) * kRowBytes;
+#pragma unroll
+      for (u32 i = 0; i < kKTilesPerBlock; ++i)
+        if (first + i / 2 * 2 < end)
+          current[i / 2].store(i % 2, [&](u32 word) { return row + i * layout_.token_tile_bytes() + (word ^ lane_index() % 8) * 16; });
     }
-    __syncwarp();
   }
 
   const Problem& problem_;

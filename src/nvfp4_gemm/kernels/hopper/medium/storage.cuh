@@ -12,7 +12,7 @@ static_assert(THREADS == 32 * (kMathWarps + kStages));
 struct StageLayout {
   u32 block_m;
 
-  __device__ constexpr u32 k_tiles() const { return block_m > 64 ? 2 : block_m > 32 && !FP8 ? 3 : 4; }
+  __device__ constexpr u32 k_tiles() const { return block_m > 64 ? 2 : block_m > 32 ? (FP8 ? 4 : NVFP4 ? 2 : 3) : 4; }
   __device__ constexpr u32 stages(u32 count) const {
     return k_tiles() == 3 ? ceil_div(count, 3) : k_tiles() == 4 ? ceil_div(count, 4) : ceil_div(count, 2);
   }

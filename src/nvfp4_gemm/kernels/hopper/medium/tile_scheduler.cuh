@@ -11,10 +11,10 @@ struct Tile {
   bool rereads_weights;
 };
 
-// From 96 tokens by 256 rows down to 16 by 128. Smaller tiles cost more in all, but keep more SMs busy.
+// From the most tokens by 256 rows down to 16 by 128. Smaller tiles cost more in all, but keep more SMs busy.
 constexpr u32 kShapes = 6, kOnePartShape = 4;
 __device__ constexpr TileShape tile_shape(u32 index) {
-  return {kPartTokens * (0x112346 >> index % 8 * 4 & 15), index <= kOnePartShape ? 8u : 7u};
+  return {index ? kPartTokens * (index < kOnePartShape ? 5 - index : 1) : MAX_BLOCK_M, index <= kOnePartShape ? 8u : 7u};
 }
 static_assert(MAX_BLOCK_M == tile_shape(0).block_m && BLOCK_N == 1 << tile_shape(0).n_shift);
 
@@ -76,8 +76,7 @@ class TileScheduler {
 
   __device__ __forceinline__ bool next(Tile& tile) {
     if (number_ >= finder_.tiles()) return false;
-    const auto [group, extent, m_block, m_blocks, first_n] = finder_.find(
-        number_, tile_shape(shape_), groups_per_run(problem_), [&](u32 group) { return extent_or_empty(problem_, group); });
+    const auto [group, extent, m_block, m_blocks, first_n] = finder_.find(problem_, tile_shape(shape_), number_);
     number_ += gridDim.x;
     const u32 block_m = m_blocks > 1 ? round_up(ceil_div(extent.tokens, m_blocks), kPartTokens) : extent.tokens;
     tile = {group,

@@ -17,7 +17,7 @@
 //   full[s]        33: warp 8 + s, one lane before and all after; the bytes  warps 0-7
 //   empty[s]       256: the lanes of warps 0-7                               warp 8 + s
 //
-// Macros: PREPARED, PERMUTES_K (if not prepared), BFLOAT16 (activations), THREADS, MAX_BLOCK_M, SHARED_BYTES,
+// Macros: PREPARED (or else NVFP4), NVFP4 or BFLOAT16 (activations), THREADS, MAX_BLOCK_M, SHARED_BYTES,
 // TABLE_BYTES.
 #include "hopper/narrow/mainloop.cuh"
 #include "hopper/narrow/producer.cuh"
@@ -35,11 +35,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   }
   __syncwarp();
 
-  if (!problem.routing.ids) {
-    prefetch_sizes(problem);
-    wait_for_sizes(problem);
-    count_tiles(problem, warp, storage.run_tiles);
-  }
+  prefetch_sizes(problem);
+  wait_for_sizes(problem);
+  count_tiles(problem, warp, storage.run_tiles);
   __syncthreads();
   if (warp < kMathWarps) {
     pdl_wait();

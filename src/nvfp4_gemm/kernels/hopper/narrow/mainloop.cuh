@@ -1,20 +1,19 @@
 // The math warps. They have no scheduler, and learn of each tile from the TileInfo in its first stage.
 #pragma once
 #include "hopper/narrow/storage.cuh"
-#include "hopper/weight_stage.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/mma.cuh"
 
 // A warp's operands for one k-tile. They are loaded from shared memory while the previous k-tile is multiplied.
 template <u32 kMFrags>
 struct KTileOperands {
-  WeightStage::KTile codes;
+  Weights::Loaded codes;
   uint4 tokens[kMFrags][2];
 
-  __device__ __forceinline__ KTileOperands(const Stage& stage, u32 k_index) {
+  __device__ __forceinline__ KTileOperands(const Stage& stage, u32 k_index, const Weights::Loaded& previous) {
     const u32 lane = lane_index();
     const u32 first = shared_address(stage.tokens[lane % 8]) + k_index * 2 * kTileK + lane / 8 * 16;
-    codes = WeightStage(shared_address(stage.weights), threadIdx.x).load(0, k_index);
+    codes = k_index % kLoadKTiles ? previous : Weights(shared_address(stage.weights), threadIdx.x).load(0, k_index);
 #pragma unroll
     for (u32 i = 0; i < 2 * kMFrags; ++i)
       tokens[i % kMFrags][i / kMFrags] =
@@ -22,9 +21,9 @@ struct KTileOperands {
   }
 
   // Tokens past K were not copied, so a last k-tile may have fewer steps of 16 k.
-  __device__ __forceinline__ void multiply(Part& acc, u32 steps = 4) const {
+  __device__ __forceinline__ void multiply(Part& acc, bool is_odd, u32 steps = 4) const {
     uint4 weights[4];
-    codes.dequantize(weights);
+    dequantize_row(codes, is_odd, weights);
 #pragma unroll
     for (u32 step = 0; step < 4; ++step) {
 #pragma unroll
@@ -65,16 +64,16 @@ class Mainloop {
     const u32 buffer = shared_address(stage().weights) + warp * kWarpRows * (PREPARED ? kTileK : kBlockK) / 2;
     WarpEpilogue(stage().destination, problem.activation, problem.out_type, info.first_n + warp * kWarpRows, info.n,
                  buffer)
-        .store(acc, info.tokens, [&](u32 token) { return stage().rows[token]; });
+        .store(acc, 0, info.tokens);
   }
 
   // This does not release the tile's last stage, because the epilogue uses it.
   template <u32 kMFrags>
   __device__ __forceinline__ void multiply(u32 k_left, Part& acc) {
-    KTileOperands<kMFrags> current(stage(), 0);
+    KTileOperands<kMFrags> current(stage(), 0, {});
     const auto move_on = [&](u32 k_index) {
-      const KTileOperands<kMFrags> next(stage(), k_index);
-      current.multiply(acc);
+      const KTileOperands<kMFrags> next(stage(), k_index, current.codes);
+      current.multiply(acc, k_index % 2 == 0);
       current = next;
     };
 #pragma unroll 1
@@ -85,9 +84,24 @@ class Mainloop {
       advance();
       move_on(0);
     }
+#if NVFP4
+    // These tokens are padded with zeros to a pair of k-tiles.
+    if (k_left == 0) return;
+    if (k_left > kPairK) {
+      move_on(1);
+      move_on(2);
+      current.codes.drop_past(k_left - kPairK);
+      move_on(3);
+    } else {
+      current.codes.drop_past(k_left);
+      move_on(1);
+    }
+    current.multiply(acc, true);
+#else
 #pragma unroll 1
     for (u32 k_index = 1; k_left > kTileK; k_left -= kTileK) move_on(k_index++);
-    current.multiply(acc, k_left / kScaleK);
+    current.multiply(acc, false, k_left / kScaleK);
+#endif
   }
 
   __device__ __forceinline__ Stage& stage() const { return storage_.stages[iter_ % kStages]; }

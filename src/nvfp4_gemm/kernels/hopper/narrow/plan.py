@@ -10,8 +10,6 @@ from nvfp4_gemm.planning.records import (
     ACTIVATION,
     EXPERT_STRIDES,
     PROBLEM_BASE,
-    ROUTING,
-    routing_fields,
 )
 from nvfp4_gemm.planning.views import ceil_div
 from nvfp4_gemm.runtime.device import DeviceFacts, LaunchShape
@@ -26,8 +24,6 @@ PROBLEM = CStruct(
     64,
     {
         **PROBLEM_BASE,
-        **ROUTING,
-        **dict.fromkeys(("pairs_per_row", "has_aligned_k_tiles"), "H"),
         "out_type": "I",
         **EXPERT_STRIDES,
         **ACTIVATION,
@@ -61,9 +57,6 @@ def is_faster(problem: Problem, facts: DeviceFacts) -> bool:
 
 def plan_launch(problem: Problem, variant: Variant, facts: DeviceFacts, builder: PlanBuilder) -> None:
     fields, table = direct_table(problem, builder)
-    if problem.unsorted is not None:
-        fields |= routing_fields(problem.unsorted.ids, problem.unsorted.experts)
-        fields["pairs_per_row"] = problem.unsorted.pairs_per_row
     shape = _launch_shape(problem, variant, facts)
     builder.launch(builder.with_table(PROBLEM, fields, table, TABLE_BYTES), [(variant, shape)])
 

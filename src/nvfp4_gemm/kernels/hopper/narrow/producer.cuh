@@ -1,8 +1,7 @@
 // The four producer warps. Each owns one stage: it walks all of the CTA's tiles, and loads every fourth k-block.
 #pragma once
 #include "hopper/narrow/storage.cuh"
-#include "hopper/weight_stage.cuh"
-#include "packed_tokens.cuh"
+#include "hopper/token_blocks.cuh"
 #include "ptx/barrier.cuh"
 
 // Loads a tile's operands. NVFP4 tokens are dequantized straight into the stage, and never pass through global scratch.
@@ -19,21 +18,15 @@ class TileLoader {
     map_ = problem.maps() + record.weight_map;
     expert_ = expert;
     if (!PREPARED && problem.table && tile.k) acquire_tensor_map(map_);
-
-    const u32 lane = lane_index();
-    has_token_ = tile.pairs ? tile.pairs >> lane & 1 : lane < tile.tokens;
-    token_ = tile.pairs ? TileScheduler::bits_below_lane(tile.pairs) : lane;
-    const u32 row = tile.pairs ? lane / problem.pairs_per_row : tile.first_token + lane;
-    source_ = record.activations + strides.activations * matrix + record.activation_stride * row;
-    is_nvfp4_ = !PREPARED || (!BFLOAT16 && record.activation_scales);
-    is_aligned_ = problem.has_aligned_k_tiles;
+    token_stride_ = record.activation_stride;
+    tokens_ = record.activations + strides.activations * matrix + token_stride_ * tile.first_token;
   }
 
   // One thread calls it. A 1D bulk copy streams prepared weights, or else the scales, whose data has a tensor map.
   __device__ __forceinline__ void copy_weights(u32 first_k, Stage& stage, u32 full) const {
-    constexpr u32 kMappedBytes = PREPARED ? 0 : WeightStage::kRawScalesOffset;
+    constexpr u32 kMappedBytes = PREPARED ? 0 : kRawScalesOffset;
     const u32 k = min(tile_.k - first_k, kBlockK), bytes = ceil_div(k, kTileK) * kStreamedBytes;
-    mbarrier_arrive_expect_tx(full, k ? kMappedBytes + bytes + (is_nvfp4_ ? 0 : tile_.tokens * 2 * k) : 0);
+    mbarrier_arrive_expect_tx(full, k ? kMappedBytes + bytes + (NVFP4 ? 0 : tile_.tokens * 2 * k) : 0);
     if (k == 0) return;
     const u32 buffer = shared_address(stage.weights);
     const u64 policy = tile_.rereads_weights ? l2_evict_normal() : l2_evict_first();
@@ -41,55 +34,47 @@ class TileLoader {
     tma_load_1d(buffer + kMappedBytes, stream_ + u64(first_k / kTileK) * kStreamedBytes, bytes, full, policy);
   }
 
-  // A whole warp calls these two, and a lane takes a token.
-  __device__ __forceinline__ void copy_tokens(u32 first_k, Stage& stage, u32 full) const {
-    const u32 k = min(tile_.k - first_k, kBlockK);
-    if (!is_nvfp4_ && k && has_token_)
-      tma_load_1d(shared_address(stage.tokens[token_]), source_ + 2 * u64(first_k), 2 * k, full, l2_evict_normal());
+  // A whole warp calls it.
+  __device__ __forceinline__ void load_tokens(u32 first_k, Stage& stage, u32 full) const {
+    if (first_k >= tile_.k) return;
+    if (NVFP4) return dequantize_tokens(first_k / kTileK, stage);
+    if (elect_one()) {
+      u64 source = tokens_ + 2 * u64(first_k);
+#pragma unroll 1
+      for (u32 token = 0; token < tile_.tokens; ++token, source += token_stride_)
+        tma_load_1d(shared_address(stage.tokens[token]), source, 2 * min(tile_.k - first_k, kBlockK), full,
+                    l2_evict_normal());
+    }
     __syncwarp();
   }
 
-  __device__ __forceinline__ void write_rows(Stage& stage) const {
-    if (has_token_) stage.rows[token_] = lane_index();
-  }
-
-  // A whole warp calls this, and each lane takes one k-tile of a token.
-  __device__ __forceinline__ void dequantize(u32 first_k, Stage& stage) const {
-    const u32 k_index = lane_index() / kMmaTokens, k_tile = first_k / kTileK + k_index;
-    if (!is_nvfp4_ || k_tile * kTileK >= tile_.k) return;
-    const bool is_whole = is_aligned_ && k_tile < tile_.k / kTileK;
+ private:
+  __device__ __forceinline__ void dequantize_tokens(u32 k_tile, Stage& stage) const {
 #pragma unroll 1
-    for (u32 token = lane_index() % kMmaTokens; token < tile_.tokens; token += kMmaTokens) {
-      const u32 row = tile_.first_token + token;
-      const PackedKTile loaded = is_whole ? packed_.load_aligned(row, k_tile) : packed_.load(row, k_tile);
-      uint4* values = reinterpret_cast<uint4*>(stage.tokens[token]) + k_index * kWordsPerKTile;
+    for (u32 first = 0; first < tile_.tokens; first += kWarpTokens) {
+      const u32 token = first + lane_index() / 4, row = shared_address(stage.tokens[first + lane_index() % 8]);
+      const TokenReader reader(packed_, tile_.first_token + token, token < tile_.tokens, tile_.k);
+      const TokenBlocks loaded[] = {reader.load(k_tile), reader.load(k_tile + 2)};
 #pragma unroll
-      for (u32 word = 0; word < kWordsPerKTile; ++word) values[word] = loaded.dequantize(word);
+      for (u32 i = 0; i < kKTilesPerBlock; ++i)
+        loaded[i / 2].store(i % 2, [&](u32 word) { return row + i * kRowBytes + word * 16; });
     }
   }
 
- private:
   static constexpr u32 kStreamedBytes = PREPARED ? kRepackedTileBytes : kAtomBytes;
 
   const Tile& tile_;
   const PackedTokens packed_;
   const TensorMap* map_;
-  u64 stream_, source_;  // the second is this lane's token
-  u32 expert_, token_;
-  bool has_token_, is_nvfp4_, is_aligned_;
+  u64 stream_, tokens_;
+  i64 token_stride_;
+  u32 expert_;
 };
 
 __device__ __forceinline__ void produce_stages(const Problem& problem, Storage& storage, u32 stage_index) {
   Stage& stage = storage.stages[stage_index];
   const u32 full = shared_address(&storage.full[stage_index]), empty = shared_address(&storage.empty[stage_index]);
   u32 k_block = stage_index, parity = 1;  // `k_block` counts from the start of the tile
-  if (problem.routing.ids) {
-    prefetch_to_l2(problem.routing.ids);
-    if (problem.is_settled)
-      invalidate_l1();
-    else
-      pdl_wait();
-  }
   TileScheduler scheduler(problem, storage.run_tiles);
   for (Tile tile; scheduler.next(tile);) {
     const u32 k_blocks = max(ceil_div(tile.k, kBlockK), 1);
@@ -105,13 +90,11 @@ __device__ __forceinline__ void produce_stages(const Problem& problem, Storage& 
       if (elect_one()) loader.copy_weights(k_block * kBlockK, stage, full);
       __syncwarp();
       pdl_wait();
-      loader.copy_tokens(k_block * kBlockK, stage, full);
+      loader.load_tokens(k_block * kBlockK, stage, full);
       if (k_block + 1 == k_blocks) {
         const Destination destination = load_destination(problem, tile.group, tile.first_token);
         if (lane_index() == 0) stage.destination = destination;
-        loader.write_rows(stage);
       }
-      loader.dequantize(k_block * kBlockK, stage);
       if (k_block == 0 && lane_index() == 0) {
         const u32 warps_with_rows = (1 << ceil_div(min(tile.n - tile.first_n, kAtomRows), kWarpRows)) - 1;
         stage.info = {tile.tokens, tile.first_n, tile.n, tile.k, warps_with_rows & tile.own_warps};

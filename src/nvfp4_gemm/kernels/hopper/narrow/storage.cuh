@@ -17,8 +17,7 @@ struct alignas(PREPARED ? 128 : 1024) Stage {
   u8 weights[kKTilesPerBlock][kRepackedTileBytes];
   u8 tokens[MAX_BLOCK_M][kTokenBytes];
   TileInfo info;            // in a tile's first stage
-  Destination destination;  // in its last, like the next
-  u8 rows[MAX_BLOCK_M];     // of the destination, for each token
+  Destination destination;  // in its last
 };
 
 struct Storage {

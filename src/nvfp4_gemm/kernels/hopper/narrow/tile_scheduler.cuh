@@ -8,7 +8,6 @@ struct Tile {
   u32 first_token, tokens;
   u32 first_n, n, k;  // `n` and `k` are the whole group's
   u32 own_warps;      // a bit for each math warp whose rows are this CTA's
-  u32 pairs;          // without a sort: a bit for each pair that is one of its tokens
   bool rereads_weights;
 };
 
@@ -27,30 +26,11 @@ __device__ __forceinline__ void count_tiles(const Problem& problem, u32 warp, u3
       });
 }
 
-// Without a sort, lane p looks at pair p. An expert's first pair stands for its group, and the others for empty ones.
-struct UnsortedPair {
-  u32 expert = kNoExpert, same_expert = 0;  // the second has a bit for each pair of the group
-
-  __device__ __forceinline__ explicit UnsortedPair(const Problem& problem) {
-    const Routing& routing = problem.routing;
-    if (!routing.ids) return;
-    if (lane_index() < routing.tokens * routing.top_k) expert = routing.expert_of(lane_index());
-    const u32 matches = __match_any_sync(kAllLanes, expert);
-    if (expert != kNoExpert && __ffs(matches) == lane_index() + 1) same_expert = matches;
-  }
-
-  __device__ __forceinline__ Extent extent(const Problem& problem, u32 pair) const {
-    return {0, u32(__popc(__shfl_sync(kAllLanes, same_expert, pair))), problem.record(0).n, problem.record(0).k};
-  }
-};
-
 // A whole warp uses it.
 class TileScheduler {
  public:
   __device__ __forceinline__ TileScheduler(const Problem& problem, const u32 (&run_tiles)[32])
-      : problem_(problem),
-        pair_(problem),
-        finder_(problem.routing.ids ? unsorted_tiles() : of_own_run(problem, run_tiles)) {}
+      : problem_(problem), finder_(of_own_run(problem, run_tiles)) {}
 
   __device__ __forceinline__ bool next(Tile& tile) {
     const u32 tiles = finder_.tiles();
@@ -61,11 +41,7 @@ class TileScheduler {
     const u32 number = round_start_ + (is_shared ? blockIdx.x / 2 : blockIdx.x);
     round_start_ += gridDim.x;
     if (number >= tiles) return false;
-    const auto extent_of = [&](u32 group) {
-      return problem_.routing.ids ? pair_.extent(problem_, group) : extent_or_empty(problem_, group);
-    };
-    const auto [group, extent, m_block, m_blocks, first_n] =
-        finder_.find(number, tile_shape(), groups_per_run(problem_), extent_of);
+    const auto [group, extent, m_block, m_blocks, first_n] = finder_.find(problem_, tile_shape(), number);
     const u32 token = m_block * MAX_BLOCK_M;
     tile = {group,
             extent.first_token + token,
@@ -74,28 +50,12 @@ class TileScheduler {
             extent.n,
             extent.k,
             is_shared ? 0x0Fu << blockIdx.x % 2 * 4 : 0xFF,
-            0,
             m_blocks > 1 || is_shared};
-    if (problem_.routing.ids) {
-      const u32 pairs = __shfl_sync(kAllLanes, pair_.same_expert, group);
-      tile.pairs = __ballot_sync(kAllLanes, pairs >> lane_index() & 1 && bits_below_lane(pairs) - token < MAX_BLOCK_M);
-      tile.group = __shfl_sync(kAllLanes, pair_.expert, group);
-      tile.first_token = 0;
-    }
     return true;
   }
 
-  static __device__ __forceinline__ u32 bits_below_lane(u32 bits) { return __popc(bits & ~(~0u << lane_index())); }
-
  private:
-  // The pairs make one run.
-  __device__ __forceinline__ u32 unsorted_tiles() const {
-    const u32 tiles = __reduce_add_sync(kAllLanes, tile_shape().tiles(pair_.extent(problem_, lane_index())));
-    return lane_index() == 0 ? tiles : 0;
-  }
-
   const Problem& problem_;
-  const UnsortedPair pair_;
   TileFinder finder_;
   u32 round_start_ = 0;
 };
