@@ -1,18 +1,23 @@
 """A Mixture-of-Experts layer, with the error of each step carried through the next."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from nvfp4_gemm.reference import fp8
 from nvfp4_gemm.reference.activation import activate
 from nvfp4_gemm.reference.interval import Interval
 from nvfp4_gemm.reference.numbers import FLOAT32_ROUNDING, decode, round_to, spacing
-from nvfp4_gemm.reference.product import error_bound, gemm
+from nvfp4_gemm.reference.product import error_bound, fp8_product, gemm
 from nvfp4_gemm.reference.quantizer import quantize
 
 _BAND_ROWS = 128  # of weights, decoded at a time so that they stay in the CPU's cache
+
+# From decoded weights, a factor and a bias to the truth and its bound.
+_Multiply = Callable[[NDArray[np.float64], float, Any], tuple[NDArray[np.float64], NDArray[np.float64]]]
 
 
 @np.errstate(all="ignore")
@@ -35,6 +40,7 @@ def moe(
     first_expert: int = 0,
     step: int = 16,
     kept_bits: int = 25,
+    precision: str = "exact",
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """Return the layer's float64 `[T, H]` result, and how far each element of a right one may be from it.
 
@@ -42,7 +48,7 @@ def moe(
     `kept_bits` are those of `error_bound`. Only the experts that are chosen are decoded, one at a time.
 
     The truth has exact sums and an exact activation. It keeps the roundings that define the layer: a weighted
-    input, h and each expert's result go to x's dtype, and W4A4 quantizes the input and h.
+    input, h and each expert's result go to x's dtype, and W4A4 or FP8 rounds the input and h again.
 
     The bound follows an interval through every step. Where it holds a tie of a rounding, a code or a block
     scale, both outcomes are right. All of these are then taken to err the same way, so the bound widens with
@@ -50,6 +56,11 @@ def moe(
     """
     tokens, ids, weights = _checked_call(x, expert_ids, expert_weights)
     _check_weights({"up": up, "down": down} | ({} if gate is None else {"gate": gate}), tokens.shape[1])
+
+    is_fp8 = fp8.is_fp8(precision)
+    if is_fp8 and quantize_activations:
+        raise ValueError('precision="fp8" takes 16-bit activations. Omit it, or quantize_activations.')
+    multiplier = _fp8_multiplier if is_fp8 else functools.partial(_multiplier, step=step, kept_bits=kept_bits)
 
     def operand(rows: Interval, given_scale: ArrayLike | None, expert: int) -> tuple[Interval, float]:
         if not quantize_activations:
@@ -63,7 +74,7 @@ def moe(
         rows, weight = tokens[chosen], weights[chosen, slots, None]
         if weight_on_input:
             rows, weight = round_to(weight * rows.astype(np.float32), tokens.dtype), np.ones_like(weight)
-        project = functools.partial(_project, expert=expert, step=step, kept_bits=kept_bits)
+        project = functools.partial(_project, expert=expert, multiplier=multiplier)
         inputs = operand(Interval.around(rows.astype(np.float64)), input_scale, expert)
         gates = None if gate is None else project(*inputs, gate, gate_bias)
         hidden = activate(activation, gates, project(*inputs, up, up_bias)).rounded(tokens.dtype)
@@ -76,27 +87,38 @@ def moe(
 
 
 def _project(
-    rows: Interval, scale: float, tensor: Any, bias: Any, *, expert: int, step: int, kept_bits: int
+    rows: Interval, scale: float, tensor: Any, bias: Any, *, expert: int, multiplier: Callable[[Interval], _Multiply]
 ) -> Interval:
     """Return the float32 `sum * factor + bias` of one expert."""
     data, scales = _bytes(tensor.data[expert]), _bytes(tensor.scales[expert])
     factor = scale * (1.0 if tensor.global_scale is None else _scale_of(tensor.global_scale, expert))
+    multiply = multiplier(rows)
+    truth, error = np.empty((2, len(rows.truth), len(data)))
+    for start in range(0, len(data), _BAND_ROWS):
+        band = slice(start, start + _BAND_ROWS)
+        band_bias = None if bias is None else np.asarray(bias)[expert, band]
+        truth[:, band], error[:, band] = multiply(decode(data[band], scales[band]), factor, band_bias)
+    return Interval.around(truth, error)
+
+
+def _multiplier(rows: Interval, step: int, kept_bits: int) -> _Multiply:
     # Other operands have other partial sums, and may be subnormal, which alignment takes for 2^-14.
     rate = (rows.truth.shape[1] + 256) * ((step + 1) * 2.0**-kept_bits + 2.0**-22) / step
     radius = rows.radius
     radius = radius * (1 + 16 * rate) + (radius > 0) * (rate * 2.0**-14)
     is_uncertain = radius.any()
 
-    truth, error = np.empty((2, len(radius), len(data)))
-    for start in range(0, len(data), _BAND_ROWS):
-        band = slice(start, start + _BAND_ROWS)
-        matrix = decode(data[band], scales[band])
-        product = rows.truth, matrix, factor, None if bias is None else np.asarray(bias)[expert, band]
-        truth[:, band] = gemm(*product)
-        error[:, band] = error_bound(*product, step=step, kept_bits=kept_bits)
+    def multiply(matrix: NDArray[np.float64], factor: float, bias: Any) -> tuple[Any, Any]:
+        error = error_bound(rows.truth, matrix, factor, bias, step=step, kept_bits=kept_bits)
         if is_uncertain:
-            error[:, band] += abs(factor) * (radius @ np.abs(matrix).T)
-    return Interval.around(truth, error)
+            error += abs(factor) * (radius @ np.abs(matrix).T)
+        return gemm(rows.truth, matrix, factor, bias), error
+
+    return multiply
+
+
+def _fp8_multiplier(rows: Interval) -> _Multiply:
+    return functools.partial(fp8_product, *fp8.round_rows(rows), output=np.dtype(np.float32))
 
 
 def _bytes(array: ArrayLike) -> NDArray[np.uint8]:

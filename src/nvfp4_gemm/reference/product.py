@@ -1,19 +1,29 @@
 """One matrix product, and how far a right kernel may be from it."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from nvfp4_gemm.reference import fp8
+from nvfp4_gemm.reference.interval import Interval
 from nvfp4_gemm.reference.numbers import FLOAT32_ROUNDING, FLOAT32_TRUNCATION, output_type, spacing
 
 
 def gemm(
-    a: ArrayLike, b: ArrayLike, factor: ArrayLike = 1.0, bias: ArrayLike | None = None
+    a: ArrayLike, b: ArrayLike, factor: ArrayLike = 1.0, bias: ArrayLike | None = None, *, precision: str = "exact"
 ) -> NDArray[np.float64]:
     """Return `factor * (a @ b.T) + bias` as float64 `[M, N]`, for decoded `[M, K]` and `[N, K]`.
 
     `factor` is alpha times both global scales. It and `bias` broadcast against `[M, N]`.
+
+    With `precision="fp8"` the operands are first rounded, to nearest with ties to even. A weight becomes
+    8 E4M3(b / 8). An activation becomes s E4M3(a / s), where s is the smallest power of two, from 2^-126 on,
+    for which its row is within 448 s. A row with a NaN or an infinity becomes all NaN.
     """
     left, right = _matrices(a, b)
+    if fp8.is_fp8(precision):
+        left, right = fp8.round_rows(Interval.around(left))[0].truth, fp8.round_weights(right)
     return _scaled(left @ right.T, factor, bias)
 
 
@@ -27,6 +37,7 @@ def error_bound(
     window: int = 256,
     step: int = 16,
     kept_bits: int = 25,
+    precision: str = "exact",
 ) -> NDArray[np.float64]:
     """Return, as float64 `[M, N]`, how far a right `dtype` result may be from `gemm(a, b, factor, bias)`.
 
@@ -50,12 +61,17 @@ def error_bound(
     The epilogue. The factor carries up to three float32 roundings, the fused multiply-add makes one, and
     a 16-bit output adds half a unit in its last place. Sums and factors must lie in float32's normal range.
     The bound is finite where the output overflows: `within_bound` knows when infinity is right.
+
+    With `precision="fp8"` the truth is `gemm`'s with that keyword, and the machine is Hopper's for FP8,
+    whatever `window`, `step` and `kept_bits` are. `fp8.sum_error` has its derivation.
     """
     output = output_type(dtype)
     for name, value in (("window", window), ("step", step), ("kept_bits", kept_bits)):
         if not isinstance(value, int | np.integer) or value < 1:
             raise ValueError(f"{name}={value!r} must be a positive integer. Omit it for Hopper's value.")
     left, right = _matrices(a, b)
+    if fp8.is_fp8(precision):
+        return fp8_product(*fp8.round_rows(Interval.around(left)), right, factor, bias, output)[1]
     total, largest = _sum_and_largest_partial_sum(left, right, window)
     largest = np.maximum(largest, _largest_subnormal_product(left, right))
 
@@ -66,11 +82,37 @@ def error_bound(
     rate += k * windows * 2.0**-52  # the float64 truth's own rounding
     if rate >= 1:
         raise ValueError(f"a has K={k}; a float32 sum that long has no bound. Compare shorter pieces.")
-    sum_error = largest * (rate / (1 - rate))
+    return _after_epilogue(total, largest * (rate / (1 - rate)), factor, bias, output)
 
+
+def fp8_product(
+    a: Interval,
+    row_scales: NDArray[np.float64],
+    b: NDArray[np.float64],
+    factor: ArrayLike,
+    bias: ArrayLike | None,
+    output: np.dtype[Any],
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Return the truth and the bound, for what `fp8.round_rows` gave and for weights as they were decoded."""
+    b = fp8.round_weights(b)
+    total, sum_error = a.truth @ b.T, fp8.sum_error(a, row_scales, b)
+    # The epilogue's multiplier has the operands' scales in it, so for a tiny row it is a subnormal float32.
+    underflow = (np.abs(total) + sum_error) / (fp8.WEIGHT_SCALE * row_scales) * 2.0**-149
+    return _scaled(total, factor, bias), _after_epilogue(total, sum_error, factor, bias, output, underflow)
+
+
+def _after_epilogue(
+    total: NDArray[np.float64],
+    sum_error: NDArray[np.float64],
+    factor: ArrayLike,
+    bias: ArrayLike | None,
+    output: np.dtype[Any],
+    underflow: NDArray[np.float64] | float = 0.0,
+) -> NDArray[np.float64]:
     truth = np.abs(_scaled(total, factor, bias))
     factor_error = (1 + FLOAT32_ROUNDING) ** 3 - 1
     bound = np.abs(np.asarray(factor, np.float64)) * (sum_error + factor_error * (np.abs(total) + sum_error))
+    bound += underflow
     bound += spacing(truth + bound, np.dtype(np.float32)) / 2
     if output != np.float32:
         bound += spacing(truth + bound, output) / 2
