@@ -1,5 +1,7 @@
 """Loaded layers on the simulator."""
 
+import functools
+
 import numpy as np
 import pytest
 from checkpoint.running import check_sum_of_shares
@@ -64,3 +66,15 @@ def test_llama_with_one_scalar_for_the_stack_and_the_weight_on_the_input(device,
     tensors = stacked(ones(gate=1, up=1)) | {f"{PREFIX}.gate_up_proj_weight_scale_2": np.float32(2**-5)}
     save(tmp_path, tensors, LLAMA, quantization={"quant_algo": "W4A16_NVFP4"})
     assert result(tmp_path, device, weight=0.5) == np.float16(3.52319)
+
+
+def test_fp8_takes_16_bit_activations_from_a_w4a4_checkpoint(tmp_path):
+    save(tmp_path, modelopt(random_layer(1, 128, 16)))
+    device = small_simulator("sm_90a")
+    with nv.open_checkpoint(tmp_path) as checkpoint:
+        assert checkpoint.moe(0, device=device).quantize_activations
+        for load in functools.partial(nv.load_moe, tmp_path), checkpoint.moe:
+            moe = load(0, device=device, precision="fp8")
+            assert (moe.precision, moe.quantize_activations) == ("fp8", False)
+            with pytest.raises(ValueError, match="quantize_activations asks for NVFP4"):
+                load(0, device=device, precision="fp8", quantize_activations="computed")

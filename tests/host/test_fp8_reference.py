@@ -89,7 +89,10 @@ def test_a_right_kernel_is_within_the_bound(seed, blocks, kind, scales, dtype):
     factor = float(np.float32(rng.uniform(-1, 1) / 4096))
     bias = np.float32(rng.standard_normal(6)) * (seed % 2)
     result = reference.round_to(kernel(a, b, rng, factor, bias), dtype)
-    truth, bound = reference.gemm(a, b, factor, bias, **FP8), reference.error_bound(a, b, factor, bias, dtype, **FP8)
+    truth, bound = (
+        reference.gemm(a, b, factor, bias, **FP8),
+        reference.error_bound(a, b, factor, bias, dtype, **FP8),
+    )
     assert reference.within_bound(result, truth, bound).all()
 
 
@@ -106,7 +109,9 @@ def test_the_model_has_the_error_that_an_h100_has(k, measured):
     rng = np.random.default_rng(0)
     a, b = gaussian(rng, 32, k), weights(rng, 32, k, (0x70, 0x7F))
     truth = reference.gemm(a, b, **FP8)
-    assert np.linalg.norm(kernel(a, b, rng) - truth) / np.linalg.norm(truth) == pytest.approx(measured, rel=0.25)
+    assert np.linalg.norm(kernel(a, b, rng) - truth) / np.linalg.norm(truth) == pytest.approx(
+        measured, rel=0.25
+    )
 
 
 @pytest.mark.parametrize("k", [64, 336])

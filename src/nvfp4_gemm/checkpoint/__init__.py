@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from nvfp4_gemm.checkpoint.errors import CheckpointError
 from nvfp4_gemm.checkpoint.opening import Checkpoint, open_checkpoint
-from nvfp4_gemm.checkpoint.reading import read_layer
+from nvfp4_gemm.checkpoint.reading import mode_for, read_layer
 from nvfp4_gemm.execution.operands import DeviceLike
 from nvfp4_gemm.moe import Activation, MoE
 
@@ -23,6 +23,7 @@ def load_moe(
     kernel: str | None = None,
     device: DeviceLike = None,
     stream: Any = None,
+    precision: str = "exact",
 ) -> MoE:
     """Load the routed experts of one layer of an NVFP4 or MXFP4 checkpoint.
 
@@ -45,8 +46,8 @@ def load_moe(
     tensor_parallel
         `(rank, ranks)`: hold this rank's part of each expert's width, in whole blocks of 16.
         With this or `experts`, the ranks' outputs sum to the whole layer's.
-    kernel, device, stream
-        As for `MoE`.
+    kernel, device, stream, precision
+        As for `MoE`. "fp8" takes 16-bit activations, so by default it ignores a checkpoint's W4A4.
 
     Returns
     -------
@@ -61,9 +62,9 @@ def load_moe(
     arguments = read_layer(
         path,
         layer,
-        quantize_activations=quantize_activations,
+        quantize_activations=mode_for(quantize_activations, precision),
         activation=activation,
         experts=experts,
         tensor_parallel=tensor_parallel,
     )
-    return MoE(**vars(arguments), kernel=kernel, device=device, stream=stream)
+    return MoE(**vars(arguments), kernel=kernel, device=device, stream=stream, precision=precision)

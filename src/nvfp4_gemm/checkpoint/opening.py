@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from nvfp4_gemm.checkpoint.naming import Exporter
 from nvfp4_gemm.checkpoint.other_formats import MXFP4, UNQUANTIZED, OtherFormat
-from nvfp4_gemm.checkpoint.reading import read_layer, read_matrix
+from nvfp4_gemm.checkpoint.reading import mode_for, read_layer, read_matrix
 from nvfp4_gemm.checkpoint.stored_layer import StoredLayer, only_prefix
 from nvfp4_gemm.checkpoint.stored_linear import INPUT_SCALE_REMEDY, StoredLinear
 from nvfp4_gemm.checkpoint.stored_model import StoredModel
@@ -87,16 +87,17 @@ class Checkpoint:
         kernel: str | None = None,
         device: DeviceLike = None,
         stream: Any = None,
+        precision: str = "exact",
     ) -> MoE:
         """Load the routed experts of one layer. The arguments are those of `load_moe`."""
         arguments = self.moe_arguments(
             layer,
-            quantize_activations=quantize_activations,
+            quantize_activations=mode_for(quantize_activations, precision),
             activation=activation,
             experts=experts,
             tensor_parallel=tensor_parallel,
         )
-        return MoE(**arguments, kernel=kernel, device=device, stream=stream)
+        return MoE(**arguments, kernel=kernel, device=device, stream=stream, precision=precision)
 
     def moe_arguments(
         self,

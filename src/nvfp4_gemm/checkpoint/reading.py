@@ -16,7 +16,7 @@ from nvfp4_gemm.checkpoint.matrix import BLOCK_BYTES, Matrix
 from nvfp4_gemm.checkpoint.shards import held_blocks, held_experts
 from nvfp4_gemm.checkpoint.stored_layer import DOWN, GATE, INPUT_SCALE_REMEDY, UP, StoredLayer
 from nvfp4_gemm.checkpoint.stored_model import StoredModel
-from nvfp4_gemm.execution.arguments import whole_number
+from nvfp4_gemm.execution.arguments import precision_name, whole_number
 from nvfp4_gemm.formats import BLOCK_VALUES
 from nvfp4_gemm.moe.activation import Activation, as_activation
 from nvfp4_gemm.planning.validation import LARGEST_SIZE
@@ -113,6 +113,12 @@ def read_layer(
         first_expert=held.start,
         total_experts=stored.total_experts,
     )
+
+
+def mode_for(quantize_activations: Any, precision: Any) -> Any:
+    """Return the `quantize_activations` to read a layer with. Only an exact layer follows the checkpoint."""
+    _check_choice(quantize_activations)
+    return quantize_activations if precision_name(precision, bool(quantize_activations)) == "exact" else False
 
 
 def read_matrix(matrix: Matrix) -> NVFP4Tensor:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nvfp4_gemm.execution.operands import Arrays, absolute_view
-from nvfp4_gemm.planning.problem import FLOAT_TYPES, Scalar
+from nvfp4_gemm.planning.problem import FLOAT_TYPES, PRECISIONS, Scalar
 from nvfp4_gemm.planning.validation import check_device_type
 from nvfp4_gemm.planning.views import ALIGNMENT
 from nvfp4_gemm.runtime.arrays import Array, as_array, converted, is_array
@@ -35,6 +35,21 @@ def kernel_name(kernel: Any) -> str | None:
     if kernel is not None and not isinstance(kernel, str):
         raise TypeError(f"kernel={kernel!r} must be a kernel's name. Omit it for the default.")
     return kernel
+
+
+def precision_name(precision: Any, quantizes: bool = False) -> str:
+    """`quantizes` is a layer's `quantize_activations`."""
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        error = ValueError if isinstance(precision, str) else TypeError
+        raise error(
+            f"precision={precision!r} must be {' or '.join(map(repr, PRECISIONS))}. Omit it for exact."
+        )
+    if quantizes and precision != "exact":
+        raise ValueError(
+            f"precision={precision!r} rounds 16-bit activations itself, and quantize_activations asks for "
+            "NVFP4 ones. Omit one of them."
+        )
+    return str(precision)
 
 
 def flag(value: Any, name: str) -> bool:

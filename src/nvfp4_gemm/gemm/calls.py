@@ -16,6 +16,7 @@ from nvfp4_gemm.execution.arguments import (
     kernel_name,
     numbers_of,
     one_for_each,
+    precision_name,
 )
 from nvfp4_gemm.execution.operands import Arrays, DeviceLike
 from nvfp4_gemm.execution.plan_cache import Call
@@ -42,11 +43,19 @@ def operand_facts(a: Any, b: Any, device: DeviceLike) -> tuple[str, DeviceFacts]
 
 
 def listed_call(
-    a_list: Any, b_list: Any, out: Any, out_dtype: Any, alpha: Any, bias: Any, kernel: Any, device: DeviceLike
+    a_list: Any,
+    b_list: Any,
+    out: Any,
+    out_dtype: Any,
+    alpha: Any,
+    bias: Any,
+    kernel: Any,
+    precision: Any,
+    device: DeviceLike,
 ) -> Call:
     arrays = Arrays()
     groups = _listed_groups(arrays, a_list, b_list, out, alpha, bias, device)
-    return _call(Form.LISTED, groups, None, out_dtype, kernel, arrays, device)
+    return _call(Form.LISTED, groups, None, out_dtype, kernel, precision, arrays, device)
 
 
 def _listed_groups(
@@ -92,6 +101,7 @@ def stacked_call(
     bias: Any,
     out_dtype: Any,
     kernel: Any,
+    precision: Any,
     device: DeviceLike,
 ) -> Call:
     arrays = Arrays()
@@ -112,7 +122,7 @@ def stacked_call(
     )
     if form == Form.OFFSETS and isinstance(a, NVFP4Tensor):
         _check_same_experts(a, given)
-    return _call(form, (group,), arrays.add(given, name), out_dtype, kernel, arrays, device)
+    return _call(form, (group,), arrays.add(given, name), out_dtype, kernel, precision, arrays, device)
 
 
 def linear_call(
@@ -124,6 +134,7 @@ def linear_call(
     alpha: Any,
     out_dtype: Any,
     kernel: Any,
+    precision: Any,
     device: DeviceLike,
     scratch: Any,
 ) -> Call:
@@ -131,7 +142,7 @@ def linear_call(
     x, out = _as_matrices(x, w, out)
     group = _group(arrays, "", x, w, out, add_alpha(arrays, alpha, "alpha"), bias, device, names=("x", "w"))
     add_scratch(arrays, scratch)
-    call = _call(Form.LISTED, (group,), None, out_dtype, kernel, arrays, device)
+    call = _call(Form.LISTED, (group,), None, out_dtype, kernel, precision, arrays, device)
     return call._replace(planner=plan_linear, request=(*call.request, is_invariant))
 
 
@@ -227,11 +238,12 @@ def _call(
     sizes: Any,
     out_dtype: Any,
     kernel: Any,
+    precision: Any,
     arrays: Arrays,
     requested_device: DeviceLike,
 ) -> Call:
     out_type = None if out_dtype is None else float_type(out_dtype, "out_dtype")
-    problem = Problem(form, groups, sizes, out_type, kernel_name(kernel))
+    problem = Problem(form, groups, sizes, out_type, kernel_name(kernel), precision=precision_name(precision))
     device = arrays.device(requested_device)
     if groups and groups[0].out is None:
         dtype, host_slots = output_type(problem), {operand.view.slot for operand in arrays.on_host}

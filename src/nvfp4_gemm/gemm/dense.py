@@ -24,6 +24,7 @@ def linear(
     device: DeviceLike = None,
     stream: Any = None,
     scratch: Any = None,
+    precision: str = "exact",
 ) -> Any:
     """Multiply `x` `[..., K]` by the transpose of `w` `[N, K]`, and add `bias`.
 
@@ -40,11 +41,12 @@ def linear(
     batch_invariant
         Whether a row's bits must be those of `grouped_gemm`, whatever the number of rows. If not, K may be
         split according to that number, which is faster for few rows. Equal calls still give equal bits.
+        FP8 never splits K.
     alpha
         A finite number, on the host or as float32 on the device.
     scratch
         A device array of at least `linear_scratch_bytes`, to use in place of borrowed memory.
-    out_dtype, kernel, device, stream
+    out_dtype, kernel, device, stream, precision
         As in `grouped_gemm`.
 
     Returns
@@ -52,7 +54,7 @@ def linear(
     array
         `[..., N]`: `out`, or a new array as in `grouped_gemm`.
     """
-    arguments = x, out, w, bias, batch_invariant, alpha, out_dtype, kernel, device, scratch
+    arguments = x, out, w, bias, batch_invariant, alpha, out_dtype, kernel, precision, device, scratch
     results = read_and_launch(linear_call, arguments, stream, token_arguments(x, out))
     if out is not None:
         return out
@@ -71,12 +73,13 @@ def linear_scratch_bytes(
     alpha: Any = None,
     kernel: str | None = None,
     device: DeviceLike = None,
+    precision: str = "exact",
 ) -> int:
     """Return the scratch that `linear` needs for these arguments, without compiling or launching anything.
 
     It depends on their shapes, types and strides alone. Fewer rows may need more.
     """
-    arguments = x, out, w, bias, batch_invariant, alpha, out_dtype, kernel, device, None
+    arguments = x, out, w, bias, batch_invariant, alpha, out_dtype, kernel, precision, device, None
     signature = signature_of(linear_call, arguments, token_arguments(x, out))
     cached = plan_cache.find(signature) if signature else None
     return (cached or plan_cache.plan_for(linear_call(*arguments), signature)).plan.scratch_bytes

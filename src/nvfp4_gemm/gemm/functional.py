@@ -3,7 +3,15 @@
 import functools
 from typing import Any
 
-from nvfp4_gemm.execution.arguments import add_scratch, factor, flag, float_array, kernel_name, whole_number
+from nvfp4_gemm.execution.arguments import (
+    add_scratch,
+    factor,
+    flag,
+    float_array,
+    kernel_name,
+    precision_name,
+    whole_number,
+)
 from nvfp4_gemm.execution.first_use import check_on_first_use
 from nvfp4_gemm.execution.launch import launch, read_and_launch
 from nvfp4_gemm.execution.operands import Arrays, DeviceLike, copy_to_host
@@ -39,7 +47,7 @@ class FunctionalLinear(Functional):
         Whether `x` is quantized to NVFP4 (W4A4), or used exactly (W4A16).
     input_scale
         W4A4's multiplying global scale of `x`. By default each call computes it, as `quantize` does.
-    batch_invariant, kernel, device
+    batch_invariant, kernel, device, precision
         As in `linear`.
     """
 
@@ -53,6 +61,7 @@ class FunctionalLinear(Functional):
         batch_invariant: bool = False,
         kernel: str | None = None,
         device: DeviceLike = None,
+        precision: str = "exact",
     ) -> None:
         quantizes = flag(quantize_activations, "quantize_activations")
         if input_scale is not None and not quantizes:
@@ -64,7 +73,7 @@ class FunctionalLinear(Functional):
         found = arrays.device(device)
         *parts, nbytes = lay_out(w.shape, "bias" in numbers, "input_scale" in numbers, found.facts)
         options = quantizes, flag(batch_invariant, "batch_invariant"), kernel_name(kernel)
-        self._layer = DenseLayer._make((*parts, *options))
+        self._layer = DenseLayer._make((*parts, *options, precision_name(precision, quantizes)))
         super().__init__(nbytes, found, self._layer)
         self.scratch_bytes(1)  # planning refuses a kernel that cannot run the layer
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nvfp4_gemm.execution.arguments import precision_name
 from nvfp4_gemm.execution.launch import read_and_launch
 from nvfp4_gemm.execution.operands import DeviceLike
 from nvfp4_gemm.gemm.calls import listed_call, operand_facts, stacked_call
@@ -26,6 +27,7 @@ def grouped_gemm(
     kernel: str | None = None,
     device: DeviceLike = None,
     stream: Any = None,
+    precision: str = "exact",
 ) -> list[Any]:
     """Multiply each `a_list[i]` by the transpose of `b_list[i]`. Every group has its own M, N and K.
 
@@ -49,6 +51,9 @@ def grouped_gemm(
         A GPU's number or a `Simulator`. The default is where the arrays are, else the current GPU.
     stream
         The default is the current stream of CuPy or torch. docs/streams.md has the rule.
+    precision
+        "exact" multiplies the operands as they are. "fp8" first rounds the weights, and each row of 16-bit
+        activations under a scale of its own, to E4M3. It needs an H100 or H200.
 
     Returns
     -------
@@ -56,7 +61,7 @@ def grouped_gemm(
         The results `[M_i, N_i]`: `out`, or new arrays. Those are NumPy's if the activations are on the host,
         and otherwise CuPy's.
     """
-    arguments = a_list, b_list, out, out_dtype, alpha, bias, kernel, device
+    arguments = a_list, b_list, out, out_dtype, alpha, bias, kernel, precision, device
     results = read_and_launch(listed_call, arguments, stream)
     return results if out is None else list(out)
 
@@ -72,13 +77,14 @@ def plan_grouped_gemm(
     kernel: str | None = None,
     device: DeviceLike = None,
     stream: Any = None,
+    precision: str = "exact",
 ) -> Plan:
     """Check, compile and allocate for `grouped_gemm` of these arguments, and launch nothing.
 
     Each run multiplies the current `[M_i, K_i]` and `[N_i, K_i]` into `plan.out`, a list of `[M_i, N_i]`.
     `stream` is used, and waited for, only now.
     """
-    call = listed_call(a_list, b_list, out, out_dtype, alpha, bias, kernel, device)
+    call = listed_call(a_list, b_list, out, out_dtype, alpha, bias, kernel, precision, device)
     return Plan(call, None if out is None else list(out), True, stream)
 
 
@@ -94,6 +100,7 @@ def expert_gemm(
     kernel: str | None = None,
     device: DeviceLike = None,
     stream: Any = None,
+    precision: str = "exact",
 ) -> Any:
     """Multiply rows `offsets[e]` to `offsets[e + 1]` of `a` `[T, K]` by expert e of `b` `[E, N, K]`.
 
@@ -109,7 +116,7 @@ def expert_gemm(
         A finite number, or float32 `[E]`. The global scales may also have one value for each expert.
     bias
         float16, bfloat16 or float32 `[E, N]`, or `[N]` for all experts.
-    out_dtype, kernel, device, stream
+    out_dtype, kernel, device, stream, precision
         As in `grouped_gemm`.
 
     Returns
@@ -117,7 +124,7 @@ def expert_gemm(
     array
         `[T, N]`, in which rows of no expert are left alone: `out`, or a new array as in `grouped_gemm`.
     """
-    arguments = a, out, b, offsets, _OFFSETS, alpha, bias, out_dtype, kernel, device
+    arguments = a, out, b, offsets, _OFFSETS, alpha, bias, out_dtype, kernel, precision, device
     results = read_and_launch(stacked_call, arguments, stream, token_arguments=2)
     return results[0] if out is None else out
 
@@ -134,13 +141,14 @@ def plan_expert_gemm(
     kernel: str | None = None,
     device: DeviceLike = None,
     stream: Any = None,
+    precision: str = "exact",
 ) -> Plan:
     """Plan `expert_gemm` of these arguments, as `plan_grouped_gemm` does.
 
     Each run multiplies `[T, K]` by `[E, N, K]` into `plan.out` `[T, N]`, by the current int32 `[E + 1]`
     offsets.
     """
-    call = stacked_call(a, out, b, offsets, _OFFSETS, alpha, bias, out_dtype, kernel, device)
+    call = stacked_call(a, out, b, offsets, _OFFSETS, alpha, bias, out_dtype, kernel, precision, device)
     return Plan(call, out, False, stream)
 
 
@@ -156,13 +164,14 @@ def masked_gemm(
     kernel: str | None = None,
     device: DeviceLike = None,
     stream: Any = None,
+    precision: str = "exact",
 ) -> Any:
     """Multiply the first `counts[e]` rows of `a[e]`, from `[E, capacity, K]`, by expert e of `b` `[E, N, K]`.
 
     `counts` is int32 `[E]`. Returns `[E, capacity, N]`. Rows past a count may hold anything in `a`, and are
     left alone in the result. The other arguments are those of `expert_gemm`.
     """
-    arguments = a, out, b, counts, _COUNTS, alpha, bias, out_dtype, kernel, device
+    arguments = a, out, b, counts, _COUNTS, alpha, bias, out_dtype, kernel, precision, device
     results = read_and_launch(stacked_call, arguments, stream)
     return results[0] if out is None else out
 
@@ -179,13 +188,14 @@ def plan_masked_gemm(
     kernel: str | None = None,
     device: DeviceLike = None,
     stream: Any = None,
+    precision: str = "exact",
 ) -> Plan:
     """Plan `masked_gemm` of these arguments, as `plan_grouped_gemm` does.
 
     Each run multiplies `[E, capacity, K]` by `[E, N, K]` into `plan.out` `[E, capacity, N]`, by the current
     int32 `[E]` counts.
     """
-    call = stacked_call(a, out, b, counts, _COUNTS, alpha, bias, out_dtype, kernel, device)
+    call = stacked_call(a, out, b, counts, _COUNTS, alpha, bias, out_dtype, kernel, precision, device)
     return Plan(call, out, False, stream)
 
 
@@ -199,10 +209,10 @@ class Support:
         return self.reason is None
 
 
-def supports(kernel: str, a: Any, b: Any, *, device: DeviceLike = None) -> Support:
+def supports(kernel: str, a: Any, b: Any, *, device: DeviceLike = None, precision: str = "exact") -> Support:
     """Tell whether a kernel can multiply these operands, without compiling or launching anything.
 
     `a` and `b` are the first two arguments of any form, or two matrices. Invalid operands raise.
     """
     activation_type, facts = operand_facts(a, b, device)
-    return Support(refusal(kernel, facts, activation_type))
+    return Support(refusal(kernel, facts, activation_type, precision_name(precision)))

@@ -99,7 +99,11 @@ class FunctionalMoE(Functional):
         layer, device, name = self._layer, self._device, half_type(dtype)
         activation_type = "nvfp4" if layer.quantizes else name
         with device.queue(None) as stream:
-            for kernel in [layer.kernel] if layer.kernel else default_kernels(device.facts, activation_type):
+            for kernel in (
+                [layer.kernel]
+                if layer.kernel
+                else default_kernels(device.facts, activation_type, layer.precision)
+            ):
                 for build in forced_builds(kernel):
                     for launch in _dense_plan(
                         layer._replace(kernel=build), name, 1, 1, device.facts

@@ -3,17 +3,17 @@
 from dataclasses import asdict
 from typing import Any, NoReturn
 
-from nvfp4_gemm.execution.arguments import flag, whole_number
+from nvfp4_gemm.execution.arguments import flag, precision_name, whole_number
 from nvfp4_gemm.execution.launch import GraphMemory, read_and_launch
 from nvfp4_gemm.execution.operands import Arrays, DeviceLike, read_array
 from nvfp4_gemm.execution.plan_cache import Call
 from nvfp4_gemm.execution.signature import Fixed
-from nvfp4_gemm.kernels.dispatch import refusal, runnable_kernels
+from nvfp4_gemm.kernels.dispatch import choose_kernel, refusal, runnable_kernels
 from nvfp4_gemm.kernels.moe.plan import Layer
 from nvfp4_gemm.moe.activation import Activation, as_activation
 from nvfp4_gemm.moe.functional import FunctionalMoE, read_call
 from nvfp4_gemm.moe.weights import GivenWeights
-from nvfp4_gemm.planning.problem import FusedActivation
+from nvfp4_gemm.planning.problem import Form, FusedActivation, Problem
 from nvfp4_gemm.planning.validation import LARGEST_SIZE
 from nvfp4_gemm.runtime.device import DeviceFacts
 from nvfp4_gemm.tensor import Weights
@@ -45,6 +45,8 @@ class MoE(Fixed):
         A GPU's number or a `Simulator`. The default is where the weights are, else the current GPU.
     stream
         The stream that copies the weights. The constructor waits for it.
+    precision
+        "exact", or "fp8" to round both GEMMs' weights and 16-bit rows to E4M3, as in `grouped_gemm`.
     """
 
     def __init__(
@@ -66,9 +68,11 @@ class MoE(Fixed):
         kernel: str | None = None,
         device: DeviceLike = None,
         stream: Any = None,
+        precision: str = "exact",
     ) -> None:
         self._activation = chosen = as_activation(activation, is_gated=gate is not None)
         quantizes = flag(quantize_activations, "quantize_activations")
+        precision = precision_name(precision, quantizes)
         weight_on_input = flag(weight_on_input, "weight_on_input")
         scales = {"input_scale": input_scale, "hidden_scale": hidden_scale}
         for name, scale in scales.items():
@@ -84,10 +88,10 @@ class MoE(Fixed):
         )
         experts, self._total_experts = _expert_range(given.experts, first_expert, total_experts)
         found = given.device(device)
-        _check_kernel(kernel, quantizes, found.facts)
+        _check_kernel(kernel, quantizes, precision, found.facts)
         first, second, nbytes = given.layout(found.facts)
         fused = FusedActivation(**asdict(chosen), up_global_scales=first.up_global_scales)
-        self._layer = Layer(first, second, fused, experts, quantizes, weight_on_input, kernel)
+        self._layer = Layer(first, second, fused, experts, quantizes, weight_on_input, kernel, precision)
         self._functional = FunctionalMoE(self._layer, self._total_experts, nbytes, found)
         self._weights = given.copy_to(None, found, stream)
         self._fix(self._functional, self._weights)
@@ -122,6 +126,11 @@ class MoE(Fixed):
     def quantize_activations(self) -> bool:
         """True for W4A4, and False for W4A16."""
         return self._layer.quantizes
+
+    @property
+    def precision(self) -> str:
+        """The arithmetic of both GEMMs: "exact" or "fp8"."""
+        return self._layer.precision
 
     @property
     def weight_on_input(self) -> bool:
@@ -190,9 +199,10 @@ class MoE(Fixed):
         return out
 
     def __repr__(self) -> str:
+        precision = "" if self.precision == "exact" else f", precision={self.precision!r}"
         return (
             f"MoE(experts={self.experts}, hidden_size={self.hidden_size}, expert_width={self.expert_width}, "
-            f"activation={self.activation}, quantize_activations={self.quantize_activations})"
+            f"activation={self.activation}, quantize_activations={self.quantize_activations}{precision})"
         )
 
     def __reduce__(self) -> NoReturn:
@@ -221,10 +231,12 @@ def _expert_range(count: int, first_expert: Any, total_experts: Any) -> tuple[ra
     return range(first, first + count), total
 
 
-def _check_kernel(kernel: str | None, quantizes: bool, facts: DeviceFacts) -> None:
+def _check_kernel(kernel: str | None, quantizes: bool, precision: str, facts: DeviceFacts) -> None:
     activation_type = "nvfp4" if quantizes else "float16"
     if kernel is not None and (reason := refusal(kernel, facts, activation_type)):
         raise ValueError(
             f"kernel={kernel!r} cannot run a layer with quantize_activations={quantizes}: {reason}. "
             f"Use {' or '.join(runnable_kernels(facts, activation_type))}."
         )
+    if precision != "exact":
+        choose_kernel(Problem(Form.LISTED, (), None, None, kernel, precision=precision), facts)

@@ -17,6 +17,7 @@ _LARGEST = 448.0
 _SMALLEST_NORMAL = 2.0**-6
 _SMALLEST_SUBNORMAL = 2.0**-9
 _SIGNIFICANT_BITS = 4
+_EXPONENT_FIELD = np.uint64(0x7FF << 52)  # of a float64
 _SMALLEST_ROW_SCALE = 2.0**-126
 _WINDOW = 128
 _STEPS_PER_WINDOW = 4
@@ -70,7 +71,7 @@ def sum_error(a: Interval, row_scales: Floats, b: Floats) -> Floats:
     radius = a.radius
     a_sizes = np.maximum(np.abs(a.truth), _SMALLEST_NORMAL * row_scales)
     b_sizes = np.maximum(np.abs(b), _SMALLEST_NORMAL * WEIGHT_SCALE)
-    grain = np.outer(np.where(radius.any(axis=1), 0, _grains(a.truth)), _grains(b))
+    grain = np.outer(_grains(a.truth, row_scales)[:, 0] * ~radius.any(axis=1), _grains(b, WEIGHT_SCALE))
     total, error = np.zeros((2, len(a.truth), len(b)))
     for start in range(0, b.shape[1], _WINDOW):
         window = np.s_[:, start : start + _WINDOW]
@@ -91,16 +92,22 @@ def _row_scales(magnitudes: Floats) -> Floats:
     return np.ldexp(1.0, exponents - (fractions == 0.5))
 
 
+@np.errstate(invalid="ignore")
 def _rounded(values: Floats, scale: Floats | float) -> Floats:
-    """Return `scale` times the nearest E4M3 to `values / scale`, which is within its range."""
-    _, exponents = np.frexp(np.maximum(np.abs(values), _SMALLEST_NORMAL * scale))
-    gap = np.ldexp(1.0, exponents - _SIGNIFICANT_BITS)
-    return np.rint(values / gap) * gap
+    """Return `scale` times the nearest E4M3 to `values / scale`, which is within its range.
+
+    Adding a number whose last place is E4M3's gap makes float64 do the rounding.
+    """
+    addends = (values.view(np.uint64) & _EXPONENT_FIELD).view(np.float64)
+    np.maximum(addends, _SMALLEST_NORMAL * scale, out=addends)
+    addends *= 1.5 * 2.0 ** (53 - _SIGNIFICANT_BITS)
+    rounded = values + addends
+    rounded -= addends
+    return rounded
 
 
-def _grains(rounded: Floats) -> Floats:
-    """Return the largest power of two that divides all of each row, or a huge one for a row of zeros."""
-    fractions, exponents = np.frexp(np.nan_to_num(rounded))
-    digits = np.ldexp(fractions, _SIGNIFICANT_BITS).astype(np.int8)
-    lowest_bits = np.ldexp((digits & -digits).astype(np.float64), exponents - _SIGNIFICANT_BITS)
-    return lowest_bits.min(axis=1, where=digits != 0, initial=2.0**256)
+def _grains(rounded: Floats, scale: Floats | float) -> Floats:
+    """Return, as `[M, 1]`, the largest power of two that divides all of a row. Zeros get a large one."""
+    unit = _SMALLEST_SUBNORMAL * scale
+    bits = np.bitwise_or.reduce((rounded / unit).astype(np.int32), axis=1, keepdims=True, initial=2**30)
+    return np.asarray((bits & -bits) * unit)

@@ -87,7 +87,13 @@ def moe(
 
 
 def _project(
-    rows: Interval, scale: float, tensor: Any, bias: Any, *, expert: int, multiplier: Callable[[Interval], _Multiply]
+    rows: Interval,
+    scale: float,
+    tensor: Any,
+    bias: Any,
+    *,
+    expert: int,
+    multiplier: Callable[[Interval], _Multiply],
 ) -> Interval:
     """Return the float32 `sum * factor + bias` of one expert."""
     data, scales = _bytes(tensor.data[expert]), _bytes(tensor.scales[expert])

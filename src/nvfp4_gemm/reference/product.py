@@ -11,7 +11,12 @@ from nvfp4_gemm.reference.numbers import FLOAT32_ROUNDING, FLOAT32_TRUNCATION, o
 
 
 def gemm(
-    a: ArrayLike, b: ArrayLike, factor: ArrayLike = 1.0, bias: ArrayLike | None = None, *, precision: str = "exact"
+    a: ArrayLike,
+    b: ArrayLike,
+    factor: ArrayLike = 1.0,
+    bias: ArrayLike | None = None,
+    *,
+    precision: str = "exact",
 ) -> NDArray[np.float64]:
     """Return `factor * (a @ b.T) + bias` as float64 `[M, N]`, for decoded `[M, K]` and `[N, K]`.
 
