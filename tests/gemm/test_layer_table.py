@@ -25,8 +25,9 @@ def runs():
         facts = simulator_for(kernel).facts
         extra = list(CASES.values())[share::3] if refusal(kernel, H100, "nvfp4") else []
         cases = [case for case in CASES.values() if case.is_quick or case in extra]
+        cases = [case for case in cases if not case.has_special_rows]  # test_fp8.py has those, and its ways
         for turn, case in enumerate(cases, share):
-            checks = list(checks_of(case, kernel, facts).items())
+            checks = [each for each in checks_of(case, kernel, facts).items() if "FP8" not in each[0]]
             way, check = checks[-turn % len(checks)]
             marks = [] if case is CASES["no gate, weight on input"] else [pytest.mark.slow]
             yield pytest.param(kernel, check, turn, id=f"{kernel}-{case.name}-{way}", marks=marks)

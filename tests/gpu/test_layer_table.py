@@ -8,7 +8,7 @@ from nvfp4_gemm.checking import checks_of, large_layer_cases, layer_cases, prove
 @pytest.mark.parametrize("case", layer_cases() + large_layer_cases(), ids=lambda case: case.name)
 def test_case(case, kernel, gpu):
     checks = checks_of(case, kernel, gpu.facts)
-    assert checks
+    assert checks or case.has_special_rows
     for check in checks.values():
         check(gpu)
 

@@ -12,7 +12,7 @@ import numpy as np
 import nvfp4_gemm as nv
 from nvfp4_gemm.checking import Case, LayerCase, MismatchError, Way, run_case, run_linear_case
 from nvfp4_gemm.checking.calls import PlacedCall
-from nvfp4_gemm.checking.layer_case import LAYER_WAYS
+from nvfp4_gemm.checking.layer_case import FP8_LAYER_WAYS, LAYER_WAYS
 from nvfp4_gemm.checking.layer_runner import run_layer_case
 from nvfp4_gemm.checking.placement import Layout, Placed, poisoned_output
 from nvfp4_gemm.checking.verdict import verify
@@ -27,6 +27,7 @@ LAYOUTS = ("dense", "padded", *get_args(Layout))  # those that need no staging c
 # Values in a problem's operands and results, which set the time of the reference or of the simulator.
 _MOST_VALUES, _MOST_SIMULATED_VALUES = 1_500_000, 40_000
 _SHARE_OF_TENFOLD_PROBLEMS = 0.15
+_SHARE_OF_FP8 = 0.3  # of the problems with 16-bit activations
 _SMALL_L2_BYTES = 192 * 1024
 _ABSENT_SMS = 16
 
@@ -47,28 +48,30 @@ def check_problem(seed: int, device: Device) -> None:
     most_values = _MOST_SIMULATED_VALUES
     if device.gpu is not None:
         most_values = _MOST_VALUES * (10 if random.random() < _SHARE_OF_TENFOLD_PROBLEMS else 1)
+    has_fp8 = bool(runnable_kernels(device.facts, "float16", "fp8"))
     if kind == "quantizer":
         shape = _up_to(random, 3), _up_to(random, 200), SCALE_K * _up_to(random, most_values // 10_000)
         dtype, layout = random.choice(list(FLOAT_TYPES)), random.choice(LAYOUTS)
         check_quantizer(seed, shape, dtype, layout, random.choice(("rows", "blocked")), device)
     elif kind == "linear":
-        case = _with_options(Case(name, *_linear_sizes(random, most_values)), random)
-        for kernel in runnable_kernels(device.facts, case.activation_type):
-            if kernel == SPLITTING_KERNEL:
+        case = _with_options(Case(name, *_linear_sizes(random, most_values)), random, has_fp8)
+        for kernel in runnable_kernels(device.facts, case.activation_type, case.precision):
+            if kernel == SPLITTING_KERNEL and case.precision == "exact":
                 run_linear_case(case, SPLIT_K_BUILD, device)
             if device is whole_device:  # the grouped kernels' one-shot calls share counters
                 run_linear_case(case, kernel, device)
     elif kind == "layer":
-        layer, layer_way = _layer_case(name, random, most_values), random.choice(LAYER_WAYS)
-        for kernel in runnable_kernels(device.facts, layer_way.activation_type):
+        layer = _layer_case(name, random, most_values)
+        layer_way = random.choice(LAYER_WAYS + FP8_LAYER_WAYS * has_fp8)
+        for kernel in runnable_kernels(device.facts, layer_way.activation_type, layer_way.precision):
             run_layer_case(layer, layer_way, kernel, device)
     else:
         way = Way(random.choice(list(Form)), random.random() < 0.6)
         sizes = _cut_sizes(random, device) if kind == "cut" else _sizes(random, way.form, most_values)
-        case = _with_options(Case(name, *sizes), random)
+        case = _with_options(Case(name, *sizes), random, has_fp8)
         # One-shot calls share counters, whose size follows the device's description.
         run = _call_once if device is whole_device and random.random() < 0.6 else run_case
-        for kernel in runnable_kernels(device.facts, case.activation_type):
+        for kernel in runnable_kernels(device.facts, case.activation_type, case.precision):
             run(case, way, kernel, device)
 
 
@@ -165,10 +168,10 @@ def _cut_sizes(random: Random, device: Device) -> _Sizes:
     return m, n, SCALE_K * random.randint(17, 40 if is_small else 100)
 
 
-def _with_options(case: Case, random: Random) -> Case:
+def _with_options(case: Case, random: Random, has_fp8: bool) -> Case:
     values = random.choice(("codes", "codes", "full range"))
     has_nan_scales = values == "codes" and all(map(all, case.shapes)) and random.random() < 0.1
-    return dataclasses.replace(
+    case = dataclasses.replace(
         case,
         values=values,
         activation_type=random.choice(("nvfp4", "float16", "bfloat16")),
@@ -183,6 +186,9 @@ def _with_options(case: Case, random: Random) -> Case:
         spare_rows=random.choice((0, 0, 1, 3, 20)),
         runs=random.choice((1, 1, 1, 2)),
     )
+    if not has_fp8 or case.activation_type == "nvfp4" or random.random() >= _SHARE_OF_FP8:
+        return case
+    return dataclasses.replace(case, precision="fp8", has_special_rows=values == "full range")
 
 
 def _layer_case(name: str, random: Random, most_values: int) -> LayerCase:

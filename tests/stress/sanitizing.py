@@ -104,8 +104,8 @@ def checks(device: Device, tool: str) -> dict[str, Callable[[], None]]:
 
     def add(case: Case, dtype: str, form: Form, is_prepared: bool) -> None:
         way, typed = Way(form, is_prepared), replace(case, activation_type=dtype)
-        for kernel in runnable_kernels(device.facts, dtype):
-            name = f"{case.name}, {dtype}, {way}, {kernel}"
+        for kernel in runnable_kernels(device.facts, dtype, case.precision):
+            name = f"{case.name}, {dtype}, {case.precision}, {way}, {kernel}"
             found[name] = partial(run_small, typed, way, kernel)
 
     def add_layer(case: LayerCase, way: LayerWay, kernel: str | None = None) -> None:
@@ -148,6 +148,10 @@ def checks(device: Device, tool: str) -> dict[str, Callable[[], None]]:
         for dtype in ("nvfp4", "bfloat16"):
             split = replace(SPLIT, activation_type=dtype)
             found[f"{SPLIT.name}, {dtype}"] = lambda case=split: run_linear_case(case, SPLIT_K_BUILD, small())
+        add(replace(ONE_TILE, precision="fp8"), "float16", Form.LISTED, False)
+        add(replace(CUT, precision="fp8"), "bfloat16", Form.OFFSETS, True)
+        add(replace(FEW_TOKENS, k=2064, precision="fp8"), "bfloat16", Form.COUNTS, True)
+        add_layer(_FEW_TOKEN_LAYER, LayerWay("bfloat16", None, "fp8"))
         found["hopper, waiting for no other CTA"] = lambda: _check_without_spinning(small())
         raw = Way(Form.OFFSETS, is_prepared=False)
         found[f"{ON_DEMAND.name}, hopper"] = lambda: run_case(ON_DEMAND, raw, "hopper", small())

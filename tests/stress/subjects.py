@@ -24,12 +24,13 @@ from nvfp4_gemm.runtime.device import Device
 
 # One for each build of a kernel.
 _WAYS = (
-    ("nvfp4", Way(Form.OFFSETS, is_prepared=True)),
-    ("bfloat16", Way(Form.COUNTS, is_prepared=False)),
-    ("nvfp4", Way(Form.COUNTS, is_prepared=False)),
-    ("bfloat16", Way(Form.OFFSETS, is_prepared=True)),
+    ("nvfp4", "exact", Way(Form.OFFSETS, is_prepared=True)),
+    ("bfloat16", "exact", Way(Form.COUNTS, is_prepared=False)),
+    ("nvfp4", "exact", Way(Form.COUNTS, is_prepared=False)),
+    ("bfloat16", "exact", Way(Form.OFFSETS, is_prepared=True)),
+    ("bfloat16", "fp8", Way(Form.OFFSETS, is_prepared=True)),
 )
-_LAYER_WAYS = LayerWay("bfloat16", None), LayerWay("float16", "computed")
+_LAYER_WAYS = LayerWay("bfloat16", None), LayerWay("float16", "computed"), LayerWay("bfloat16", None, "fp8")
 
 
 class Subject:
@@ -66,11 +67,16 @@ def subjects_for(device: Device) -> list[Subject]:
     # Sums that round, kept in float32, show any change in the order of additions.
     gemms = [
         _gemm(
-            replace(case, values="full range", activation_type=dtype, out_type="float32"), way, kernel, device
+            replace(
+                case, values="full range", activation_type=dtype, out_type="float32", precision=precision
+            ),
+            way,
+            kernel,
+            device,
         )
         for case in cases
-        for dtype, way in ways
-        for kernel in runnable_kernels(facts, dtype)
+        for dtype, precision, way in ways
+        for kernel in runnable_kernels(facts, dtype, precision)
     ]
     # These split K two ways. A larger cluster would wait for a GPC with room while most SMs are held.
     linears = [
@@ -88,7 +94,7 @@ def subjects_for(device: Device) -> list[Subject]:
 
 
 def _gemm(case: Case, way: Way, kernel: str, device: Device) -> Subject:
-    name = f"{case.name!r} ({case.activation_type}, {way}) on {kernel}"
+    name = f"{case.name!r} ({case.activation_type}, {case.precision}, {way}) on {kernel}"
     call = PlacedCall(case, way, device)
     plan = call.plan(kernel=kernel)
     return _verified(name, call, lambda: call.run(kernel=kernel), plan.run)
@@ -147,4 +153,4 @@ def _layers(case: LayerCase, way: LayerWay, device: Device) -> list[Subject]:
             raise MismatchError(f"{name} is wrong even alone: it has {fault}")
         return Subject(name, output, run, run)
 
-    return [on(kernel) for kernel in runnable_kernels(device.facts, way.activation_type)]
+    return [on(kernel) for kernel in runnable_kernels(device.facts, way.activation_type, way.precision)]

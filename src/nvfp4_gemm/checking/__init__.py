@@ -7,7 +7,7 @@ from nvfp4_gemm.checking.layer_case import LayerCase
 from nvfp4_gemm.checking.layer_table import large_layer_cases, layer_cases
 from nvfp4_gemm.checking.linear import linear_cases, prove_split_k, run_linear_case
 from nvfp4_gemm.checking.runner import checks_of, prove, prove_layer, run_case, small_simulator
-from nvfp4_gemm.checking.table import edge_cases, large_cases
+from nvfp4_gemm.checking.table import edge_cases, fp8_cases, large_cases, large_fp8_cases
 from nvfp4_gemm.checking.verdict import MismatchError
 from nvfp4_gemm.kernels.linear import SPLIT_K_BUILD
 from nvfp4_gemm.planning.launch_plan import FirstUseCheck
@@ -21,7 +21,9 @@ __all__ = [
     "checks_of",
     "edge_cases",
     "first_use_fault",
+    "fp8_cases",
     "large_cases",
+    "large_fp8_cases",
     "large_layer_cases",
     "layer_cases",
     "linear_cases",

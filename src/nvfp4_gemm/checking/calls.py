@@ -43,6 +43,7 @@ class PlacedCall:
         self.regions: list[tuple[int, Any]] = []
         self.arguments, self.keywords = self._listed() if way.form == Form.LISTED else self._stacked()
         self.keywords["alpha"] = self._factor([product.factors.alpha for product in self.products])
+        self.keywords["precision"] = case.precision
 
     def run(self, **keywords: Any) -> None:
         """Make the one-shot call."""
@@ -54,6 +55,7 @@ class PlacedCall:
     def linear_calls(self, **keywords: Any) -> list[Callable[[], object]]:
         """Return a call of `linear` for each group of the listed form."""
         operands = zip(*self.arguments, self.keywords["bias"], self.keywords["out"], strict=True)
+        keywords["precision"] = self.case.precision
         return [
             partial(
                 gemm.linear, *each, alpha=self._factor(product.factors.alpha), device=self.device, **keywords

@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 from nvfp4_gemm.checking.placement import Layout
 from nvfp4_gemm.planning.problem import Form
 
-# Sums of all but the last kind are exact in float32, so those results are compared bit for bit.
+# Sums of all but the last kind are exact, even in FP8, so those results are compared bit for bit.
 Values = Literal[
     "task",  # the GPU MODE task's: magnitudes up to 1.5, under scales of 1 and 2
-    "codes",  # all 16 codes, under scales of 1 and 2
+    "codes",  # all 16 codes, under scales of 1 and 2; in FP8, only on as many sides as its sums hold
     "every activation",  # each code under each finite scale, or each exponent, times the identity
     "every weight",  # the identity, times each code under each finite scale
     "full range",  # all codes and all finite scales at random, on both sides
@@ -44,6 +44,8 @@ class Case:
     bias_type: str | None = None  # the bias is on the host only if the factors are
     shares_factors: bool = False  # one alpha, global scale and bias for all groups
     has_nan_scales: bool = False
+    has_special_rows: bool = False  # every other one: zeros, NaN, infinities and the ends of a 16-bit range
+    precision: str = "exact"
     spare_rows: int = 3  # of NaN, past the last offset or the largest count
     # What the device is told, instead of the truth. Clamped, they give `m`.
     offsets: tuple[int, ...] | None = None

@@ -10,22 +10,26 @@ Scales = Literal["given", "computed"]
 
 
 class LayerWay(NamedTuple):
-    """The dtype of x, and where W4A4's global scales come from. W4A16 has none."""
+    """The dtype of x, and where W4A4's global scales come from. W4A16 and FP8 have none."""
 
     dtype: str
     scales: Scales | None
+    precision: str = "exact"
 
     @property
     def activation_type(self) -> str:
         return self.dtype if self.scales is None else "nvfp4"
 
     def __str__(self) -> str:
+        if self.precision == "fp8":
+            return f"{self.dtype}, FP8"
         return f"{self.dtype}, {f'W4A4 with {self.scales} scales' if self.scales else 'W4A16'}"
 
 
 LAYER_WAYS = tuple(
     LayerWay(dtype, scales) for scales in (None, *get_args(Scales)) for dtype in ("float16", "bfloat16")
 )
+FP8_LAYER_WAYS = LayerWay("float16", None, "fp8"), LayerWay("bfloat16", None, "fp8")
 
 
 class Known(NamedTuple):
@@ -58,5 +62,10 @@ class LayerCase:
     weight_type: str = "float32"
     layout: Layout = "dense"  # of the call's inputs, and of its output unless that would be dense
     known: Known | None = None
+    has_special_rows: bool = False  # in x, as in a GEMM's case; only FP8 promises what they give
     runs: int = 1  # all must give the same bits
     is_quick: bool = False
+
+    @property
+    def ways(self) -> tuple[LayerWay, ...]:
+        return FP8_LAYER_WAYS if self.has_special_rows else LAYER_WAYS + FP8_LAYER_WAYS

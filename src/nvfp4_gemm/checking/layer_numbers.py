@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 
 from nvfp4_gemm import formats
 from nvfp4_gemm.checking.layer_case import Known, LayerCase, LayerWay
-from nvfp4_gemm.checking.products import CODE_OF_ONE, SCALE_OF_ONE
+from nvfp4_gemm.checking.products import CODE_OF_ONE, SCALE_OF_ONE, write_special_rows
 from nvfp4_gemm.planning.problem import SCALE_K
 from nvfp4_gemm.runtime.arrays import numpy_dtype
 from nvfp4_gemm.tensor import NVFP4Tensor
 
 _SCALE_BYTES = (0x30, 0x40)  # 0.5 to 1.875
 _WEIGHT_RMS = 3.4  # of random codes under those
+_SCALE_EXPONENT = 0xF8
 
 
 class LayerNumbers(NamedTuple):
@@ -33,6 +34,8 @@ def numbers_of(case: LayerCase, way: LayerWay) -> LayerNumbers:
         # Tokens differ in size, so that no two experts compute the same global scale.
         x = random.standard_normal(rows) * random.uniform(0.5, 1.5, (case.tokens, 1))
         layer = _random_layer(case, random)
+        if way.precision == "fp8":
+            x = _with_exact_fp8_sums(layer, rows, random)
     else:
         x, layer = np.ones(rows), _layer_of_ones(case, case.known)
     if way.scales != "given":
@@ -40,15 +43,19 @@ def numbers_of(case: LayerCase, way: LayerWay) -> LayerNumbers:
     layer |= {
         "activation": case.activation,
         "quantize_activations": way.scales is not None,
+        "precision": way.precision,
         "weight_on_input": case.weight_on_input,
         "first_expert": case.first_expert,
     }
     ids = random.integers(0, case.experts + 2 * case.first_expert, choices)
     ids[random.random(choices) < 0.1] = -1
     weights = random.uniform(0.25, 1, choices) if case.weight is None else np.full(choices, case.weight)
+    x = x.astype(numpy_dtype(way.dtype))
+    if case.has_special_rows:
+        write_special_rows(x, headroom=64)  # gate and up must stay within float32
     return LayerNumbers(
         layer,
-        x.astype(numpy_dtype(way.dtype)),
+        x,
         np.array(case.ids or ids, case.id_type),
         weights.astype(numpy_dtype(case.weight_type)),
         random.standard_normal((case.tokens, case.experts), np.float32).round(1),  # with ties
@@ -76,6 +83,18 @@ def _random_layer(case: LayerCase, random: Generator) -> dict[str, Any]:
             if case.has_biases:
                 layer[f"{name}_bias"] = random.standard_normal((case.experts, rows), np.float32)
     return layer
+
+
+def _with_exact_fp8_sums(layer: dict[str, Any], shape: tuple[int, int], random: Generator) -> NDArray[Any]:
+    """Change gate and up, and return x, so that the first GEMM's rounded operands have few bits.
+
+    Its sums then lose nothing. Otherwise most of h could round either way, and the bound would hide faults.
+    """
+    for name in ("gate", "up"):
+        if layer[name] is not None:
+            layer[name].scales[...] &= _SCALE_EXPONENT
+    values = random.choice((-1.5, -1, -0.5, 0.5, 1, 1.5), shape) * random.choice((0.5, 1, 2), (shape[0], 1))
+    return values * random.uniform(0.98, 1.02, shape)
 
 
 def _layer_of_ones(case: LayerCase, known: Known) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -44,11 +45,12 @@ def _run(case: LayerCase, numbers: LayerNumbers, kernel: str, device: Device) ->
         return _only_elements(out)
 
     found = result()
-    keywords: dict[str, Any] = numbers.layer | tensor_core_of(device)
+    keywords = numbers.layer | tensor_core_of(device)
     truth, bound = reference.moe(*call, **keywords)
     _require("the result", found, truth, reference.within_bound(found, truth, bound))
     if known := case.known:
-        value = known.hidden * (case.expert_width if known.sums_channels else 1)
+        hidden = float(ml_dtypes.float8_e4m3fn(known.hidden)) if layer.precision == "fp8" else known.hidden
+        value = hidden * (case.expert_width if known.sums_channels else 1)
         expected = reference.round_to(np.full(found.shape, value), found.dtype)
         _require("the result", found, expected, found == expected)
     for run in range(1, case.runs):

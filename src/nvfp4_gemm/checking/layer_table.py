@@ -87,6 +87,7 @@ def _shapes() -> list[LayerCase]:
             for hidden, width in ((16, 16), (272, 32), (144, 96), (48, 352), (1040, 16), (16, 1040))
         ),
         LayerCase("no gate and I of 16", expert_width=16, has_gate=False),
+        LayerCase("special rows", 19, activation=_LIMIT_7, has_biases=True, has_special_rows=True),
         LayerCase("no tokens", tokens=0),
         LayerCase("one token", tokens=1, ids=((2, 0),), runs=2),
         LayerCase("over 256 rows to an expert", 270, 1, 2, 32, 16, ids=((1,),) * 267 + ((0,),) * 3),

@@ -1,6 +1,7 @@
 """The numbers of a case, on the host, and what the reference makes of them."""
 
 import functools
+import itertools
 import zlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,6 +24,9 @@ _SCALE_OF_TWO = 0x40
 _NAN_SCALE = 0x7F
 # Far outside float16's range, yet every product and sum stays within float32's.
 _BFLOAT16_EXPONENTS = (-63, 64)
+# Up to this K, small activations times any codes stay well within the 14 bits of FP8's sums.
+_FP8_K_OF_ALL_CODES = 2048
+_FP8_EXPONENTS = 20  # from a row's largest value to those that round to zero
 
 
 class Matrix(NamedTuple):
@@ -52,6 +56,7 @@ class Product:
     factors: Factors
     bias: NDArray[Any] | None
     out_type: str
+    precision: str
 
     @functools.cached_property
     def exact_result(self) -> NDArray[Any]:
@@ -59,10 +64,10 @@ class Product:
         return reference.round_to(self.truth() + 0.0, self.out_type)  # adding zero turns -0 into 0
 
     def truth(self) -> NDArray[np.float64]:
-        return reference.gemm(*self._arguments())
+        return reference.gemm(*self._arguments(), precision=self.precision)
 
     def error_bound(self, **machine: int) -> NDArray[np.float64]:
-        return reference.error_bound(*self._arguments(), self.out_type, **machine)
+        return reference.error_bound(*self._arguments(), self.out_type, precision=self.precision, **machine)
 
     def _arguments(self) -> tuple[NDArray[np.float64], NDArray[np.float64], float, NDArray[Any] | None]:
         return self.a.decoded(), self.b.decoded(), float(np.prod(self.factors)), self.bias
@@ -74,6 +79,8 @@ def products_of(case: Case) -> tuple[Product, ...]:
     products: list[Product] = []
     for m, n, k in case.shapes:
         a, b = _activations(case, random, m, k), _weights(case, random, n, k)
+        if case.has_special_rows:
+            write_special_rows(a.data)
         factors, bias = _factors(case, random), _bias(case, random, n)
         if products and case.shares_factors:
             factors, bias = products[0].factors, products[0].bias
@@ -83,14 +90,32 @@ def products_of(case: Case) -> tuple[Product, ...]:
             for matrix in (a, b):
                 if matrix.scales is not None:
                     matrix.scales.flat[random.integers(matrix.scales.size, size=2)] = _NAN_SCALE
-        products.append(Product(a, b, factors, bias, case.out_type))
+        products.append(Product(a, b, factors, bias, case.out_type, case.precision))
     return tuple(products)
+
+
+def write_special_rows(rows: NDArray[Any], headroom: float = 1) -> None:
+    """Change every other row of 16-bit values, so that each has ordinary neighbours."""
+    limits, changed = ml_dtypes.finfo(rows.dtype), rows[1::2]
+    largest = float(limits.max) / headroom
+    # None clears the row. A number is its largest magnitude: the last two lie on either side of a scale.
+    peaks = None, np.nan, np.inf, -np.inf, largest, 3 * limits.smallest_subnormal, limits.tiny, 448, -450
+    for row, peak in zip(changed if rows.size else (), itertools.cycle(peaks)):
+        if peak is None:
+            row[:] = 0
+        elif np.isfinite(peak):
+            values = row.astype(np.float64)
+            row[:] = values / (np.abs(values).max() or 1) * float(peak)
+        else:
+            row[-1 if peak > 0 else len(row) // 3] = peak
 
 
 def _weights(case: Case, random: Generator, rows: int, k: int) -> Matrix:
     if case.values == "every activation":
         return _identity(rows, k)
-    return _every_value(rows, k) if case.values == "every weight" else _random_codes(case, random, rows, k)
+    if case.values == "every weight":
+        return _every_value(rows, k)
+    return _random_codes(case, random, rows, k, is_small=case.precision == "fp8" and k > _FP8_K_OF_ALL_CODES)
 
 
 def _activations(case: Case, random: Generator, rows: int, k: int) -> Matrix:
@@ -100,13 +125,16 @@ def _activations(case: Case, random: Generator, rows: int, k: int) -> Matrix:
     if case.values == "full range" and not is_quantized:
         values = random.standard_normal((rows, k)) * 2.0 ** random.integers(-8, 9, (rows, k))
         return Matrix(values.astype(numpy_dtype(case.activation_type)))
-    matrix = _identity(rows, k) if case.values == "every weight" else _random_codes(case, random, rows, k)
+    if case.values == "every weight":
+        matrix = _identity(rows, k)
+    else:
+        matrix = _random_codes(case, random, rows, k, is_small=case.precision == "fp8")
     return matrix if is_quantized else Matrix(matrix.decoded().astype(numpy_dtype(case.activation_type)))
 
 
-def _random_codes(case: Case, random: Generator, rows: int, k: int) -> Matrix:
+def _random_codes(case: Case, random: Generator, rows: int, k: int, is_small: bool) -> Matrix:
     data = random.integers(256, size=(rows, k // 2), dtype=np.uint8)
-    if case.values == "task":
+    if case.values == "task" or (is_small and case.values == "codes"):
         data &= _SMALL_CODES
     choices = np.arange(_NAN_SCALE) if case.values == "full range" else (SCALE_OF_ONE, _SCALE_OF_TWO)
     return Matrix(data, random.choice(np.array(choices, np.uint8), (rows, k // SCALE_K)))
@@ -125,12 +153,18 @@ def _every_value(rows: int, k: int) -> Matrix:
 
 
 def _every_exponent(case: Case, random: Generator, rows: int, k: int) -> Matrix:
-    """Each row has one exponent, with random signs and fractions. float16's subnormals are among them."""
+    """Each row has one exponent, with random signs and fractions. float16's subnormals are among them.
+
+    In FP8 that exponent is only the row's largest, and bfloat16 has all of its own.
+    """
     dtype = numpy_dtype(case.activation_type)
     limits = ml_dtypes.finfo(dtype)
     offset = limits.maxexp - 1
-    low, high = _BFLOAT16_EXPONENTS if case.activation_type == "bfloat16" else (-offset, limits.maxexp)
+    is_limited = case.activation_type == "bfloat16" and case.precision == "exact"
+    low, high = _BFLOAT16_EXPONENTS if is_limited else (-offset, limits.maxexp)
     fields = np.resize(np.arange(low, high) + offset, (rows, 1))
+    if case.precision == "fp8":
+        fields = np.maximum(fields - random.integers(_FP8_EXPONENTS, size=(rows, k)), 0)
     signs, fractions = random.integers(2, size=(rows, k)), random.integers(2**limits.nmant, size=(rows, k))
     return Matrix((signs << 15 | fields << limits.nmant | fractions).astype(np.uint16).view(dtype))
 

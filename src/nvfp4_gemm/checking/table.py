@@ -27,6 +27,11 @@ GPU_PROOFS = (
     Case("nine groups", tuple(range(1, 10)), 8, 64),
 )
 
+# The others' values are E4M3 already. These round, and each comes out by itself.
+FP8_PROOF = Case(
+    "special rows", (19, 3), 144, 144, "every activation", out_type="float32", has_special_rows=True
+)
+
 
 def edge_cases(facts: DeviceFacts) -> list[Case]:
     """Return the cases that are small enough to simulate, if the device has few SMs and little L2."""
@@ -58,6 +63,54 @@ def large_cases(facts: DeviceFacts) -> list[Case]:
             for dtype in ("nvfp4", *_HALF_TYPES)
         ),
         *model_layers(),
+    ]
+
+
+def fp8_cases(facts: DeviceFacts) -> list[Case]:
+    """Return the edge cases again in FP8, and its own. They are as small."""
+    every_activation = Case("", (255,), 144, 144, "every activation", out_type="float32")
+    scaled = replace(FP8_PROOF, n=24, k=336, values="full range", factors="device", bias_type="float32")
+    cases = [case for case in edge_cases(facts) if case not in _values() and case.values != "task"]
+    cases += [
+        Case("every weight", (144,), 127, 144, "every weight", out_type="float32"),
+        Case("NaN scales", (9, 20), 40, 80, has_nan_scales=True),
+        *(
+            replace(case, name=f"{name}, {dtype}", activation_type=dtype)
+            for name, case in (
+                ("every activation", every_activation),
+                ("special rows", replace(FP8_PROOF, is_quick=True)),
+                ("special rows, scaled", scaled),
+                # One warp rounds a short row, and several a long one.
+                ("long special rows", replace(FP8_PROOF, m=(19,), n=8, k=2064)),
+                ("special rows past the registers", replace(FP8_PROOF, m=(19,), n=8, k=8336)),
+            )
+            for dtype in _HALF_TYPES
+        ),
+        *(
+            replace(scaled, name=f"full range, scaled to {dtype}", out_type=dtype, has_special_rows=False)
+            for dtype in FLOAT_TYPES
+        ),
+    ]
+    return _in_fp8(cases)
+
+
+def large_fp8_cases(facts: DeviceFacts) -> list[Case]:
+    cases = [case for case in large_cases(facts) if not case.name.endswith("nvfp4")]
+    return _in_fp8([case for case in cases if case not in model_layers()] + model_layers()[::5])
+
+
+def _in_fp8(cases: list[Case]) -> list[Case]:
+    """Those that had NVFP4 activations take the 16-bit types in turn."""
+    return [
+        replace(
+            case,
+            name=f"fp8: {case.name}",
+            precision="fp8",
+            activation_type=_HALF_TYPES[turn % 2]
+            if case.activation_type == "nvfp4"
+            else case.activation_type,
+        )
+        for turn, case in enumerate(cases)
     ]
 
 

@@ -41,7 +41,7 @@ def refuse_strays(output: Placed, memory: NDArray[np.uint8], name: str) -> None:
         )
 
 
-def tensor_core_of(device: Device) -> dict[str, int]:
+def tensor_core_of(device: Device) -> dict[str, Any]:
     """Return the keywords that describe it to the reference."""
     return {"step": 8, "kept_bits": 24} if device.facts.architecture in _AMPERE_AND_ADA else {}
 
@@ -56,7 +56,7 @@ def _fault(call: PlacedCall, product: Product, result: NDArray[Any]) -> str | No
     else:
         expected = product.exact_result
         is_right = _bits(result) == _bits(expected)
-        if call.case.has_nan_scales:
+        if call.case.has_nan_scales or call.case.has_special_rows:
             with np.errstate(invalid="ignore"):
                 is_right |= np.isnan(result) & np.isnan(expected)
     return fault_in(result, expected, is_right)

@@ -2,7 +2,7 @@
 
 Each GEMM case runs in all three forms of the call, with raw and prepared weights, and through `linear` where
 that has a build of its own. Each case of the MoE layer runs in both dtypes, as W4A16 and as W4A4 with given
-and with computed scales. A mismatch fails the command.
+and with computed scales. Where the GPU has FP8, both tables also run in that. A mismatch fails the command.
 """
 
 import argparse
@@ -13,7 +13,9 @@ from nvfp4_gemm.checking import (
     MismatchError,
     checks_of,
     edge_cases,
+    fp8_cases,
     large_cases,
+    large_fp8_cases,
     large_layer_cases,
     layer_cases,
     linear_cases,
@@ -39,7 +41,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--quick", action="store_true", help="run about a dozen small cases")
     parser.add_argument(
-        "--match", default="", metavar="TEXT", help="only cases with this in their name, such as layer:"
+        "--match",
+        default="",
+        metavar="TEXT",
+        help="only cases with this in their name, such as layer: or fp8:",
     )
 
 
@@ -53,6 +58,8 @@ def run(args: argparse.Namespace) -> int:
     cases: list[Case | LayerCase] = [*edge_cases(device.facts), *linear_cases(), *layer_cases()]
     if not args.simulate:
         cases += [*large_cases(device.facts), *large_layer_cases()]
+    if set(kernels) & set(runnable_kernels(device.facts, "float16", "fp8")):
+        cases += fp8_cases(device.facts) + ([] if args.simulate else large_fp8_cases(device.facts))
     cases = [case for case in cases if (case.is_quick or not args.quick) and args.match in case.name]
     if not cases:
         raise ValueError(f"--match {args.match!r} is in the name of no case that would run. Shorten it.")
@@ -63,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
     for case in cases:
         for kernel in kernels:
             failures = []
-            if isinstance(case, Case) and (reason := refusal(kernel, device.facts, case.activation_type)):
+            if reason := _refusal(case, kernel, device.facts):
                 verdict = f"does not apply: {reason}"
             else:
                 failures = _failures(
@@ -89,6 +96,13 @@ def _kernels(requested: str | None, facts: DeviceFacts) -> list[str]:
     if not (kernels := runnable_kernels(facts)):
         raise ValueError(f"No kernel runs on {facts.name}. Use --simulate with another architecture.")
     return kernels
+
+
+def _refusal(case: Case | LayerCase, kernel: str, facts: DeviceFacts) -> str | None:
+    if isinstance(case, Case):
+        return refusal(kernel, facts, case.activation_type, case.precision)
+    reasons = [refusal(kernel, facts, way.activation_type, way.precision) for way in case.ways]
+    return reasons[0] if all(reasons) else None
 
 
 def _failures(case: Case | LayerCase, kernel: str, device: Device) -> list[str]:
