@@ -1,4 +1,4 @@
-"""Plans the build of `hopper` for groups of a few tokens, and says when it is the faster one."""
+"""Plans the build of `hopper` for groups of a few tokens."""
 
 from nvfp4_gemm.compiler.variant import TABLE_BYTES, Variant
 from nvfp4_gemm.kernels.hopper.tables import direct_table
@@ -30,29 +30,8 @@ PROBLEM = CStruct(
     },
 )
 
-# An SM's times under uneven routing, as measured. The unit is a block of 128 x 256 weights at its share of
-# the memory's bandwidth.
-_NARROW_BLOCK, _NARROW_TILE = 0.85, 0.33
-_WIDE_BLOCK, _WIDE_LAST_K_TILE, _WIDE_TILE = 0.9, 0.55, 2.2
 # Up to this K, starting and storing tiles is so much of the work that a second CTA on each SM pays.
 _SHORT_K = 512
-
-
-def is_faster(problem: Problem, facts: DeviceFacts) -> bool:
-    """Return whether this build should beat the wide one, which reads a group's weights only once."""
-    narrow = wide = 0.0
-    for group in problem.groups:
-        n_blocks, k_blocks = ceil_div(group.n, ATOM_ROWS), group.k / BLOCK_K
-        passes: float = ceil_div(group.tokens, MAX_BLOCK_M)
-        if problem.form == Form.OFFSETS:
-            # Only the mean is known. Under uneven routing, a group's last tile is over half empty.
-            passes = min(passes, 0.6 + group.tokens / problem.group_count / MAX_BLOCK_M)
-        narrow += passes * n_blocks * (k_blocks * _NARROW_BLOCK + _NARROW_TILE)
-        last_k_tiles = ceil_div(group.k % BLOCK_K, TILE_K)
-        wide += n_blocks * max(
-            int(k_blocks) * _WIDE_BLOCK + last_k_tiles * _WIDE_LAST_K_TILE + _WIDE_TILE, k_blocks
-        )
-    return narrow <= wide or count_max_tiles(problem, MAX_BLOCK_M, ATOM_ROWS) <= facts.sm_count
 
 
 def plan_launch(problem: Problem, variant: Variant, facts: DeviceFacts, builder: PlanBuilder) -> None:
