@@ -33,8 +33,9 @@ def test_a_declaration_is_consistent(kernel):
 
 def test_forced_builds_have_names_of_their_own():
     builds = forced_builds("hopper")
-    assert [kernel_named(name).name for name in builds] == ["hopper (wide build)", "hopper (narrow build)"]
-    assert forced_builds("hopper", is_prepared=False) == ["hopper"]
+    assert [kernel_named(name).name for name in builds] == [
+        f"hopper ({width} build)" for width in ("wide", "medium", "narrow")
+    ]
     assert forced_builds("portable") == ["portable"]
 
 

@@ -9,7 +9,7 @@ from nvfp4_gemm.checking import Case, Way, run_case, small_simulator
 from nvfp4_gemm.checking.calls import PlacedCall
 from nvfp4_gemm.checking.verdict import verify
 from nvfp4_gemm.execution import plan_cache
-from nvfp4_gemm.kernels.hopper import plan as hopper
+from nvfp4_gemm.kernels.hopper import wide as hopper
 from nvfp4_gemm.planning.problem import Form
 from nvfp4_gemm.simulator.machine import launch
 

@@ -13,7 +13,7 @@ from nvfp4_gemm.checking.calls import PlacedCall
 from nvfp4_gemm.checking.verdict import verify
 from nvfp4_gemm.execution import plan_cache
 from nvfp4_gemm.kernels.dispatch import forced_builds
-from nvfp4_gemm.kernels.hopper import plan as hopper
+from nvfp4_gemm.kernels.hopper import wide as hopper
 from nvfp4_gemm.planning.problem import Form
 
 # Four tiles for three pairs of SMs, so that stream-K splits some.
@@ -51,10 +51,13 @@ def test_prepared_weights_and_another_form(usual, kernel, device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("activation_type", ["nvfp4", "bfloat16"])
-def test_both_builds_of_hopper(activation_type):
+def test_all_builds_of_hopper(activation_type):
     """The token counts choose between them."""
     case, way = replace(CASE, activation_type=activation_type), Way(Form.OFFSETS, True)
-    wide, narrow = (results(build, simulator_for("hopper"), way, case) for build in forced_builds("hopper"))
+    wide, medium, narrow = (
+        results(build, simulator_for("hopper"), way, case) for build in forced_builds("hopper")
+    )
+    assert_equal(medium, wide)
     assert_equal(narrow, wide)
 
 

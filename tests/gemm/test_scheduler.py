@@ -1,4 +1,4 @@
-"""The device's tile scheduler, under Hopper's planning, with the arithmetic left out."""
+"""The wide build's tile schedules, the device's and the host's, with the arithmetic left out."""
 
 import dataclasses
 import functools
@@ -17,10 +17,10 @@ from nvfp4_gemm.checking import small_simulator
 from nvfp4_gemm.compiler.nvrtc import compile_to_ptx
 from nvfp4_gemm.compiler.unit import read_unit
 from nvfp4_gemm.execution.operands import new_array
-from nvfp4_gemm.kernels.hopper import plan as hopper
+from nvfp4_gemm.kernels.hopper import wide as hopper
 from nvfp4_gemm.runtime.device import LaunchShape
 
-STATIC, DYNAMIC, STREAM_K = range(3)
+STATIC, DYNAMIC, STREAM_K, FROM_HOST = range(4)
 BLOCK_N, TILE_K = 256, 64
 
 
@@ -36,9 +36,11 @@ class Entry(NamedTuple):
 
 
 @functools.cache
-def logger_ptx(gemm, best_schedule):
+def logger_ptx(gemm, best_schedule, on_device):
     variant = dataclasses.replace(
-        gemm, entry="schedule", defines=(*gemm.defines, ("BEST_SCHEDULE", best_schedule))
+        gemm,
+        entry="schedule",
+        defines=(*gemm.defines, ("BEST_SCHEDULE", best_schedule), ("ON_DEVICE", int(on_device))),
     )
     source = (Path(__file__).parent / "kernels" / "schedule.cu").read_text()
     return compile_to_ptx(dataclasses.replace(read_unit(variant, "sm_90a"), source=source))
@@ -47,18 +49,18 @@ def logger_ptx(gemm, best_schedule):
 class ScheduleLogger(nv.Simulator):
     """Runs kernels/schedule.cu in place of the GEMM."""
 
-    def __init__(self, facts, best_schedule=STREAM_K):
+    def __init__(self, facts, best_schedule=STREAM_K, on_device=True):
         super().__init__("sm_90a")
-        self.facts, self._best_schedule = facts, best_schedule
+        self.facts, self._options = facts, (best_schedule, on_device)
 
     def load(self, variant):
-        return self.load_ptx(logger_ptx(variant, self._best_schedule), "schedule")
+        return self.load_ptx(logger_ptx(variant, *self._options), "schedule")
 
     def launch(self, kernel, shape, parameters, stream=None):
         entry_bytes = 4 * len(Entry._fields)
         log = self.allocate(4 + entry_bytes * 2**16)
         self.zero(log.address, 4, None)
-        grid = LaunchShape((shape.grid[0] // shape.cluster, 1, 1), shape.threads)
+        grid = LaunchShape(shape.grid, shape.threads)
         super().launch(kernel, grid, parameters + struct.pack("<Q56x", log.address))
         count = int(self.read(log.address, 4).view(np.uint32)[0])
         words = self.read(log.address + 4, entry_bytes * count).view(np.uint32)
@@ -129,6 +131,45 @@ def test_listed_groups_are_covered_once(seed):
     for _ in range(2):
         plan.run()
         assert_covered_once(device.entries, shapes, [0] * groups)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_the_hosts_schedule_covers_listed_groups_once(seed):
+    random = np.random.default_rng(seed)
+    facts = dataclasses.replace(random_facts(random), l2_bytes=2**30)
+    device = ScheduleLogger(facts, on_device=False)
+    shapes = [
+        (up_to(random, 700), up_to(random, 1500), 16 * up_to(random, 400) - 16) for _ in range(1 + seed % 6)
+    ]
+    device.plan_listed(shapes).run()
+    assert {entry.schedule for entry in device.entries} == {FROM_HOST}
+    assert_covered_once(device.entries, shapes, [0] * len(shapes))
+
+
+@pytest.mark.parametrize("tokens", [(40, 72, 128, 176, 256), (512, 96), (192, 320)])
+def test_the_host_and_the_device_have_the_same_costs(tokens):
+    """They differ only in the order along N, and in what they charge for a group's shorter last tile."""
+    shapes = [(m, 1280, 4096) for m in tokens]
+    facts = dataclasses.replace(small_simulator("sm_90a").facts, sm_count=14, l2_bytes=2**30)
+    work = []
+    for on_device in True, False:
+        device = ScheduleLogger(facts, on_device=on_device)
+        device.plan_listed(shapes).run()
+        work.append(sorted(entry._replace(schedule=0, first_n=0) for entry in device.entries))
+    assert work[0] == work[1]
+    assert any(entry.first_k_tile for entry in work[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("schedule", [DYNAMIC, STREAM_K])
+def test_a_walk_through_runs_of_several_windows(schedule):
+    counts = np.arange(900) % 3 * (np.arange(900) % 200 < 90)
+    device = ScheduleLogger(small_simulator("sm_90a").facts, schedule)
+    offsets = np.cumsum([0, *counts])
+    a, out = device.empty(int(offsets[-1]), 16), device.empty(int(offsets[-1]), 8)
+    nv.expert_gemm(a, device.weights(900, 8, 16), offsets, out=out, kernel="hopper")
+    assert {entry.schedule for entry in device.entries} == {schedule}
+    assert_covered_once(device.entries, [(m, 8, 16) for m in counts], offsets)
 
 
 @pytest.mark.parametrize("seed", range(12))

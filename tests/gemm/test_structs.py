@@ -12,8 +12,13 @@ from nvfp4_gemm.compiler.variant import TABLE_BYTES
 from nvfp4_gemm.kernels.blackwell import plan as blackwell
 from nvfp4_gemm.kernels.blackwell_rtx import plan as blackwell_rtx
 from nvfp4_gemm.kernels.builds import VARIANTS
-from nvfp4_gemm.kernels.hopper import plan as hopper
+from nvfp4_gemm.kernels.hopper import schedule
+from nvfp4_gemm.kernels.hopper import wide as hopper
+from nvfp4_gemm.kernels.hopper.fp8 import plan as fp8
+from nvfp4_gemm.kernels.hopper.medium import plan as medium
 from nvfp4_gemm.kernels.hopper.narrow import plan as narrow
+from nvfp4_gemm.kernels.hopper.pairs import plan as pairs
+from nvfp4_gemm.kernels.hopper.variants import PAIRS, WIDE
 from nvfp4_gemm.kernels.layout import rearrange
 from nvfp4_gemm.kernels.layout.variants import REARRANGE
 from nvfp4_gemm.kernels.moe.route import ROUTER
@@ -56,12 +61,14 @@ def layout_of(record):
         ("blackwell", blackwell.PROBLEM),
         ("blackwell_rtx", blackwell_rtx.PROBLEM),
         ("hopper", hopper.PROBLEM),
+        ("hopper/fp8", fp8.PROBLEM),
+        ("hopper/medium", medium.PROBLEM),
         ("hopper/narrow", narrow.PROBLEM),
         ("portable", portable.PROBLEM),
     ],
 )
 def test_each_kernels_problem(folder, record):
-    variant = next(variant for variant in VARIANTS if variant.source == f"{folder}/gemm.cu")
+    variant = next(variant for variant in VARIANTS if variant.source.rpartition("/")[0] == folder)
     variant = dataclasses.replace(variant, architectures=("sm_90a",))
     conditions = [
         *layout_of(record),
@@ -77,6 +84,20 @@ def test_the_schedule_of_listed_groups():
     conditions = [condition for each in structs for condition in layout_of(each)]
     conditions += [f"sizeof({each.name}) == {each.nbytes}" for each in structs]
     assert compile_assertions(variant, '#include "blackwell/listed_tiles.cuh"', conditions).cubin
+
+
+def test_the_parameters_for_a_few_pairs():
+    conditions = [*layout_of(pairs.HEADER), f"{offset_of('Problem', 'group')} == {pairs.HEADER.nbytes}"]
+    assert compile_assertions(PAIRS[True, "float16"], '#include "hopper/pairs/params.cuh"', conditions).cubin
+
+
+def test_hoppers_schedule_of_listed_groups():
+    conditions = [
+        f"sizeof(MBlock) == {schedule.M_BLOCK.size} && sizeof(WorkerTiles) == {schedule.WORKER_TILES.size}"
+    ]
+    assert compile_assertions(
+        WIDE[True, "float16"], '#include "hopper/listed_schedule.cuh"', conditions
+    ).cubin
 
 
 def test_the_split_k_kernels_problem():

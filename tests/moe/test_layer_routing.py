@@ -224,3 +224,23 @@ def test_a_gemm_that_finds_the_amax_counts_only_finite_values_that_it_stores(has
         for build in ("wide", "narrow")
     )
     assert_same_bits(wide[1:], narrow[1:])
+
+
+@pytest.mark.slow
+@each_device
+@pytest.mark.parametrize("dtype", [np.float16, BFLOAT16])
+def test_a_token_has_the_same_bits_whether_or_not_it_is_sorted_and_gathered(dtype, place):
+    weights = random_weights(hidden_size=1104, width=48)
+    inputs = random_inputs(12, top_k=3, hidden_size=1104, dtype=dtype)
+    biases = {"down_bias": np.random.default_rng(0).standard_normal((3, 1104), np.float32)}
+    device = device_at(place, "hopper")
+    layers = [
+        nv.MoE(*weights, device=device, kernel=f"hopper ({build} build)", **biases)
+        for build in ("wide", "medium", "narrow")
+    ]
+    wide, *others = (layer(*inputs) for layer in layers)
+    for other in others:
+        assert_same_bits(other, wide)
+    assert_same_bits(layers[-1](*(each[:2] for each in inputs)), wide[:2])
+    if place == "simulator":
+        assert [launch.entry for launch in device.launches[-2:]] == ["hopper_pairs_gemm"] * 2

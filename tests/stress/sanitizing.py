@@ -23,7 +23,7 @@ from nvfp4_gemm.checking.placement import poisoned_output
 from nvfp4_gemm.compiler.variant import TABLE_BYTES
 from nvfp4_gemm.execution import plan_cache
 from nvfp4_gemm.kernels.dispatch import KERNELS, runnable_kernels
-from nvfp4_gemm.kernels.hopper import plan as hopper
+from nvfp4_gemm.kernels.hopper import wide as hopper
 from nvfp4_gemm.kernels.linear import SPLIT_K_BUILD
 from nvfp4_gemm.kernels.moe.variants import ROUTE_BIASED
 from nvfp4_gemm.planning.problem import FLOAT_TYPES, Form

@@ -11,7 +11,7 @@ _RELU2 = Activation("relu2")
 _LIMIT_AFTER = Activation("silu", limit=4, limit_after=True)
 _SITU = Activation("silu", gate_softcap=4, up_softcap=25)
 
-# Both CTAs of a pair, a tail of K, both kinds of activation, and the router's weight on either side.
+# Both CTAs of a pair, a tail of K, both kinds of activation, the router's weight on either side, and no sort.
 LAYER_PROOFS = (
     LayerCase(
         "layer: limits and biases",
@@ -21,6 +21,7 @@ LAYER_PROOFS = (
         has_biases=True,
     ),
     LayerCase("layer: no gate, weight on input", activation=_RELU2, has_gate=False, weight_on_input=True),
+    LayerCase("layer: a few pairs", tokens=3, top_k=3, has_biases=True),
 )
 # A whole GPU keeps its tiles narrow for those. This one takes too long to simulate.
 GPU_LAYER_PROOF = LayerCase("layer: wide tiles", tokens=270, experts=2, hidden_size=64, expert_width=4864)
@@ -90,6 +91,7 @@ def _shapes() -> list[LayerCase]:
         LayerCase("special rows", 19, activation=_LIMIT_7, has_biases=True, has_special_rows=True),
         LayerCase("no tokens", tokens=0),
         LayerCase("one token", tokens=1, ids=((2, 0),), runs=2),
+        LayerCase("one token, top 22", 1, 22, 24, 32, 16, first_expert=2, id_type="int64"),
         LayerCase("over 256 rows to an expert", 270, 1, 2, 32, 16, ids=((1,),) * 267 + ((0,),) * 3),
         LayerCase("16-bit weights and 64-bit ids", id_type="int64", weight_type="bfloat16"),
         LayerCase("misaligned arrays", layout="misaligned", weight_type="float16"),

@@ -1,6 +1,7 @@
 """The expert layer without state: its weights, and if wanted its scratch, are the caller's memory."""
 
 import functools
+import itertools
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,16 @@ from nvfp4_gemm.kernels.dispatch import default_kernels, forced_builds
 from nvfp4_gemm.kernels.moe.plan import ID_TYPES, Layer, LayerCall, plan_layer
 from nvfp4_gemm.kernels.moe.weights import WEIGHT_SLOT
 from nvfp4_gemm.moe.weights import GivenWeights, unpacked, weight_names
-from nvfp4_gemm.planning.buckets import bucket_of
+from nvfp4_gemm.planning.buckets import bucket_before, bucket_of
 from nvfp4_gemm.planning.launch_plan import LaunchPlan
 from nvfp4_gemm.planning.validation import LARGEST_SIZE
 from nvfp4_gemm.planning.views import Address, dense_view
 from nvfp4_gemm.runtime.arrays import Array, as_array, converted
 from nvfp4_gemm.runtime.device import Device, DeviceFacts
 from nvfp4_gemm.tensor import Weights
+
+# A few pairs have kernels of their own.
+_WARM_UP_TOKENS = 1, 64
 
 
 class FunctionalMoE(Functional):
@@ -92,22 +96,19 @@ class FunctionalMoE(Functional):
     def scratch_bytes(self, tokens: int, top_k: int) -> int:
         """Return the scratch that serves calls on contiguous arrays with up to this many tokens."""
         tokens = whole_number(tokens, "tokens", 0, LARGEST_SIZE)
-        return _scratch_bytes(self, bucket_of(tokens), whole_number(top_k, "top_k", 0, LARGEST_SIZE))
+        top_k = whole_number(top_k, "top_k", 0, LARGEST_SIZE)
+        return _known_scratch_bytes(self, bucket_of(tokens), top_k)
 
     def warm_up(self, dtype: Any) -> None:
         """Compile, load and check every kernel that a call on `x` of this dtype could need."""
         layer, device, name = self._layer, self._device, half_type(dtype)
         activation_type = "nvfp4" if layer.quantizes else name
         with device.queue(None) as stream:
-            for kernel in (
-                [layer.kernel]
-                if layer.kernel
-                else default_kernels(device.facts, activation_type, layer.precision)
-            ):
-                for build in forced_builds(kernel):
-                    for launch in _dense_plan(
-                        layer._replace(kernel=build), name, 1, 1, device.facts
-                    ).launches:
+            defaults = default_kernels(device.facts, activation_type, layer.precision)
+            for kernel in [layer.kernel] if layer.kernel else defaults:
+                for build, tokens in itertools.product(forced_builds(kernel), _WARM_UP_TOKENS):
+                    plan = _dense_plan(layer._replace(kernel=build), name, tokens, 1, device.facts)
+                    for launch in plan.launches:
                         device.load(launch.variant)
                 plan = _dense_plan(layer._replace(kernel=kernel), name, 1, 1, device.facts)
                 check_on_first_use(plan, device, stream)
@@ -148,8 +149,16 @@ def _checked_ids(expert_ids: Any, total_experts: int) -> Array:
 
 
 @functools.lru_cache(maxsize=1024)
-def _scratch_bytes(layer: FunctionalMoE, tokens: int, top_k: int) -> int:
-    return _dense_plan(layer._layer, "float16", tokens, top_k, layer._device.facts).scratch_bytes
+def _known_scratch_bytes(layer: FunctionalMoE, bucket: int, top_k: int) -> int:
+    """This key is quicker to hash, and the other lets layers of one shape share their plans."""
+    return _scratch_bytes(layer._layer, bucket, top_k, layer._device.facts)
+
+
+@functools.lru_cache(maxsize=1024)
+def _scratch_bytes(layer: Layer, bucket: int, top_k: int, facts: DeviceFacts) -> int:
+    """Fewer tokens may take another build, which needs more."""
+    own = _dense_plan(layer, "float16", bucket, top_k, facts).scratch_bytes
+    return max(own, _scratch_bytes(layer, bucket_before(bucket), top_k, facts)) if bucket else own
 
 
 def _dense_plan(layer: Layer, dtype: str, tokens: int, top_k: int, facts: DeviceFacts) -> LaunchPlan:

@@ -34,6 +34,13 @@ def bucket_of(tokens: int) -> int:
     return (tokens + step - 1) & -step
 
 
+def bucket_before(bucket: int) -> int:
+    """Return the largest count of the next smaller bucket."""
+    if bucket > MOST_BUCKETED_TOKENS:
+        return MOST_BUCKETED_TOKENS
+    return bucket - (1 << max((bucket - 1).bit_length() - 3, 0))
+
+
 def with_token_bound(request: Any, slots: Container[int], bound: TokenBound) -> Any:
     """Return a planner's arguments with `bound` as the first size of the arrays in `slots`."""
     if isinstance(request, View):

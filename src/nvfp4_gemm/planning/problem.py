@@ -111,7 +111,7 @@ class FusedActivation(NamedTuple):
 class Unsorted(NamedTuple):
     """A layer's choices of experts, in place of offsets.
 
-    Without `weights`, the GEMM reads a row for each token, and writes one for each pair of a token and a slot.
+    Without `weights`, the GEMM reads a row for each token, and writes one for each of its slots.
     With them it reads a row for each pair, and writes each token's weighted sum.
     """
 

@@ -1,7 +1,7 @@
 """The cost model that chooses among the builds of `hopper`.
 
-It only has to rank them. Where the host knows just the mean or the capacity of the groups, each build still fits
-its tiles to the true sizes on the device.
+It only has to rank them. Where the host knows just the mean or the capacity of the groups, the build still
+fits its tiles to the true sizes on the device.
 """
 
 import math
@@ -42,7 +42,7 @@ BYTES_PER_MICROSECOND = 3.1e6
 class Groups(NamedTuple):
     """Some groups of one shape, whose tokens may only be a mean."""
 
-    count: float
+    number: float
     tokens: float
     n: int
     k: int
@@ -53,7 +53,9 @@ def fastest_build(problem: Problem, possible: list[str], facts: DeviceFacts) -> 
     if "narrow" in possible and count_max_tiles(problem, narrow.block_m, narrow.block_n) <= facts.sm_count:
         return "narrow"
     guesses = _guesses(problem)
-    return min(possible, key=lambda name: math.prod(time_of(name, guess, problem, facts) for guess in guesses))
+    return min(
+        possible, key=lambda name: math.prod(time_of(name, guess, problem, facts) for guess in guesses)
+    )
 
 
 def _guesses(problem: Problem) -> list[list[Groups]]:
@@ -63,9 +65,14 @@ def _guesses(problem: Problem) -> list[list[Groups]]:
         return [[Groups(count, *shape) for shape, count in counts.items()]]
     (group,), experts = problem.groups, problem.group_count
     # Counts may be anywhere up to the capacity.
-    means = [group.tokens / experts] if problem.form == Form.OFFSETS else [group.tokens / 16, group.tokens / 2]
+    means = (
+        [group.tokens / experts] if problem.form == Form.OFFSETS else [group.tokens / 16, group.tokens / 2]
+    )
     shares_hit = [-math.expm1(-mean) for mean in means]
-    return [[Groups(experts * hit, mean / hit, group.n, group.k)] for mean, hit in zip(means, shares_hit, strict=True)]
+    return [
+        [Groups(experts * hit, mean / hit, group.n, group.k)]
+        for mean, hit in zip(means, shares_hit, strict=True)
+    ]
 
 
 def time_of(name: str, all_groups: list[Groups], problem: Problem, facts: DeviceFacts) -> float:
@@ -75,7 +82,9 @@ def time_of(name: str, all_groups: list[Groups], problem: Problem, facts: Device
     work = moved = values = longest = 0.0
     for count, tokens, n, k in all_groups:
         passes: float = math.ceil(tokens / build.block_m)
-        if problem.form != Form.LISTED:  # Sizes that scatter about their mean leave some last tiles nearly empty.
+        if (
+            problem.form != Form.LISTED
+        ):  # Sizes that scatter about their mean leave some last tiles nearly empty.
             passes = math.hypot(1, tokens / build.block_m)
         width = tokens / passes
         rows = k / BLOCK_K * (build.block + width * per_token) + build.ends + width * build.ends_per_token

@@ -147,7 +147,7 @@ def _split_at(
 def _packed(
     m_blocks: Sequence[MBlock], first_tiles: Sequence[int], splits: Sequence[tuple[int, int]]
 ) -> bytes:
-    """A worker runs its tiles backwards, so the m-blocks are stored, and their tiles numbered, from the end."""
+    """A worker runs its tiles backwards, so the m-blocks and their tiles are numbered from the end."""
     records = [M_BLOCK.pack(block.group, block.tokens - 1, block.first_token) for block in m_blocks]
     workers = []
     for (first_tile, first_k_tile), (last_tile, end_k_tile) in itertools.pairwise(splits):

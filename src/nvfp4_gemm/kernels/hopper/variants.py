@@ -1,4 +1,4 @@
-"""The builds of the Hopper GEMM. Each is known by whether its weights are prepared, and by its activations."""
+"""The builds of the Hopper GEMM. Each is known by whether weights are prepared, and by its activations."""
 
 from nvfp4_gemm.compiler.variant import TABLE_BYTES, Variant
 

@@ -47,7 +47,7 @@ class Stager(Rearranger):
 
     def repacked(self, weights: Mapping[str, Quantized]) -> list[Quantized]:
         """Return the weights in the repacked layout."""
-        raw = {name: b for name, b in weights.items() if b.layout != "repacked" and math.prod(b.shape)}
+        raw = {name: b for name, b in weights.items() if b.layout != "repacked" and all(b.shape)}
         scales = {name: self.blocked_scales(f"{name}.scales", b, alignment=1) for name, b in raw.items()}
         self.flush()
         results = []

@@ -5,13 +5,12 @@ from nvfp4_gemm.kernels.hopper.tables import direct_table
 from nvfp4_gemm.kernels.hopper.variants import NARROW
 from nvfp4_gemm.kernels.layout.tiles import count_max_tiles
 from nvfp4_gemm.planning.launch_plan import CStruct, PlanBuilder
-from nvfp4_gemm.planning.problem import ATOM_ROWS, BLOCK_K, TILE_K, Form, Problem
+from nvfp4_gemm.planning.problem import ATOM_ROWS, Problem
 from nvfp4_gemm.planning.records import (
     ACTIVATION,
     EXPERT_STRIDES,
     PROBLEM_BASE,
 )
-from nvfp4_gemm.planning.views import ceil_div
 from nvfp4_gemm.runtime.device import DeviceFacts, LaunchShape
 
 THREADS, MAX_BLOCK_M, SHARED_BYTES = map(

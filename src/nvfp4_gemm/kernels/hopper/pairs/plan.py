@@ -25,7 +25,7 @@ _MAX_THREADS, _MAX_TOP_K, _WARP_BYTES = map(
 )
 _WARP, _WARP_ROWS = 32, 16
 _FIRST_WARPS = 4
-# Skipping the sort saves about as long as reading this much takes. With far more, the other builds read faster.
+# Skipping the sort saves the time of reading this much. With far more, the other builds read faster.
 _SAVED_BYTES, _MOST_BYTES = 8_000_000, 100_000_000
 
 

@@ -1,4 +1,4 @@
-"""When `hopper` takes its narrow build, and how that shares out its tiles."""
+"""Which build `hopper` takes, and how the narrow and medium ones share out their tiles."""
 
 import numpy as np
 import pytest
@@ -33,11 +33,11 @@ def launch_for(experts, tokens, n, k, is_settled=False):
     [
         ((128, 8, 1536, 2048), "narrow"),
         ((32, 128, 4096, 7168), "narrow"),
-        ((128, 4096, 2048, 192), "narrow"),  # a short K favours it for longer
-        ((128, 4096, 2048, 2048), "prepared"),
+        ((64, 1088, 2816, 704), "medium"),
+        ((256, 4352, 7168, 256), "medium"),
+        ((128, 32768, 2048, 2048), "prepared"),
         ((8, 8192, 4096, 7168), "prepared"),
-        ((1024, 8, 1536, 2048), "narrow"),
-        ((1025, 8, 1536, 2048), "prepared"),
+        ((8192, 16384, 512, 1024), "narrow"),
     ],
 )
 def test_the_build(sizes, build):
@@ -70,3 +70,35 @@ def test_every_element_is_computed_exactly_once(seed):
     assert device.launches[-1].total("mmas") == sum(
         ceil_div(m, 8) * ceil_div(n, 16) * 2 for m, n, _ in case.shapes
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tokens", "n", "sm_count"),
+    [(96, 512, 2), (128, 256, 2), (96, 256, 2), (96, 256, 3), (96, 256, 6), (16, 256, 2)],
+)
+def test_the_medium_build_gives_each_sm_one_tile_of_a_hot_expert(tokens, n, sm_count):
+    """Only the device knows the sizes. The cases take its six shapes of tile in turn."""
+    device = nv.Simulator("sm_90a", sm_count=sm_count)
+    call = PlacedCall(Case("hot", (0, tokens, 0), n, 128, spare_rows=500), Way(Form.OFFSETS, True), device)
+    call.run(kernel="hopper (medium build)")
+    verify(call)
+    sms = device.launches[-1].sms
+    assert [sm.mma_volume for sm in sms] == [tokens * n * 128 // sm_count] * sm_count
+    # An instruction takes 64 rows and 16 k.
+    assert [sm.mmas for sm in sms] == [(128 if tokens == 16 else 256) // 64 * 8] * sm_count
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", [Form.OFFSETS, Form.COUNTS], ids=["offsets", "counts"])
+def test_the_wide_build_dequantizes_only_live_rows(form):
+    def stored_bytes(tokens, spare_rows):
+        device = nv.Simulator("sm_90a", sm_count=2)
+        call = PlacedCall(Case("", tokens, 8, 128, spare_rows=spare_rows), Way(form, True), device)
+        call.run(kernel="hopper (wide build)")
+        verify(call)
+        return device.launches[-1].total("bytes_stored")
+
+    # A larger buffer has larger units, and so other atomics.
+    assert stored_bytes((8, 8), 400) < 2 * 16 * 128 + 2 * 16 * 8 + 100
+    assert stored_bytes((0, 0), 400) == 0
