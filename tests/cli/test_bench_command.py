@@ -62,6 +62,9 @@ def test_without_a_gpu_it_says_so_and_leaves_files_as_they_were(monkeypatch, cap
         ("--routings --tokens 8", 1, "--tokens applies only to --sweep"),
         ("--computed-scales", 1, "--computed-scales applies only to --moe"),
         ("--moe --computed-scales --activations float16", 1, "only to W4A4"),
+        ("--sweep --precision fp8", 1, "--precision applies only to --compare or --moe or --linear"),
+        ("--precision fp8 --activations nvfp4", 1, "takes float16 or bfloat16"),
+        ("--precision fp8 --kernel portable", 1, "--precision fp8 cannot run"),
         ("--moe --raw", 1, "Omit --raw"),
         ("--quantizer --activations nvfp4", 1, "takes 16-bit inputs"),
         ("--quantizer --kernel hopper", 1, "runs no GEMM"),
@@ -122,6 +125,16 @@ def test_a_part_of_the_sweep_runs_alone(stand_in, part):
     assert run(f"--{part}", "--activations", "bfloat16") == 0
     ((section, request),) = requests[0].items()
     assert (section, [setting.activations for setting in request.settings]) == (part, ["bfloat16"])
+
+
+def test_fp8_runs_beside_exact_in_the_sections_that_have_it(stand_in):
+    run, requests = stand_in
+    assert run("--compare", "--moe", "--host", "--precision", "exact", "fp8") == 0
+    compare, moe, host = ([setting.name for setting in each.settings] for each in requests[0].values())
+    assert compare == ["nvfp4-gemm (bfloat16, grouped)", "nvfp4-gemm (bfloat16, FP8, grouped)"]
+    assert moe == ["nvfp4-gemm (bfloat16, expert)", "nvfp4-gemm (bfloat16, FP8, expert)"]
+    assert host == ["nvfp4-gemm (nvfp4, grouped)"]
+    assert run("--precision", "fp8", architecture="sm_100a") == 1
 
 
 def test_the_quantizer_takes_bfloat16_and_token_counts(stand_in):

@@ -14,7 +14,14 @@ from nvfp4_gemm.benchmark.moe_problems import (
     projections,
     random_routing,
 )
-from nvfp4_gemm.benchmark.problems import WrongResultError, activation_pattern, hidden_pattern
+from nvfp4_gemm.benchmark.problems import (
+    Expected,
+    Shape,
+    WrongResultError,
+    activation_pattern,
+    hidden_pattern,
+    weight_pattern,
+)
 from nvfp4_gemm.benchmark.results import Ceilings, LayerTiming
 from nvfp4_gemm.benchmark.table import render
 from nvfp4_gemm.checking import small_simulator
@@ -45,6 +52,26 @@ def test_the_check_takes_the_layers_result_and_no_other(mode, monkeypatch):
     result[np.flatnonzero(~weights.any(axis=1))[0], 0] = 1
     with pytest.raises(WrongResultError, match="is not 0"):
         expected.check(result, is_ours=False)
+
+
+@pytest.mark.slow
+def test_the_checks_of_fp8_take_no_exact_result():
+    device, mode = small_simulator("sm_90a"), Mode("bfloat16", False, "fp8")
+    ids, weights = checked_routing(mode, *random_routing(TINY, 4))
+    tensors = [projection.on_host(np.arange(TINY.experts)) for projection in projections(TINY)]
+    x = activation_pattern().rows(np.arange(4), 64).astype(numpy_dtype(mode.dtype))
+    w = nv.NVFP4Tensor(*weight_pattern().packed_rows(np.arange(24), 64), scale_layout="rows")
+    layer, product = (
+        ExpectedLayer(TINY, mode, ids, weights),
+        Expected.from_patterns(Shape("", (4,), 24, 64), "fp8"),
+    )
+    layer.check(nv.MoE(*tensors, device=device, **mode.keywords)(x, ids, weights), is_ours=True)
+    product.check_stacked(nv.linear(x, w, device=device, precision="fp8"))
+    exact = small_simulator("sm_80")
+    with pytest.raises(WrongResultError):
+        layer.check(nv.MoE(*tensors, device=exact)(x, ids, weights), is_ours=True)
+    with pytest.raises(WrongResultError):
+        product.check_stacked(nv.linear(x, w, device=exact))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

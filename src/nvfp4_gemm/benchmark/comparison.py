@@ -45,7 +45,11 @@ def run(request: Request, device: Device, progress: Progress) -> None:
     facts, rounds = device.facts, request.rounds or ROUNDS
     progress.report.method |= _describe_method(rounds)
     with compiling(request.settings, device):
-        peers = [load_peer(name, request.shapes, facts, progress) for name in PEERS if request.with_peers]
+        peers = []
+        if request.with_peers and request.has_precision("exact"):
+            peers += [load_peer(name, request.shapes, facts, progress) for name in PEERS]
+        if request.with_peers and request.has_precision("fp8"):
+            peers.append(load_peer("humming", request.shapes, facts, progress, "_fp8"))
     measure_ceilings(device, request.with_peers, progress)
     for shape in request.shapes:
         progress.say(f"{shape.name}: setting up and checking")
@@ -97,7 +101,9 @@ def sample_entries(
             contender = entry.set_up()
             for call in contender.calls:
                 call()
-            expected.check_stacked(contender.read_result(), contender.sums_in_bfloat16)
+            (contender.expected or expected).check_stacked(
+                contender.read_result(), contender.sums_in_bfloat16
+            )
             ready[entry] = contender, timing.replay_of(contender.calls, contender.capture)
 
     progress.say(f"{shape.name}: timing")

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nvfp4_gemm.benchmark.problems import (
+    Expected,
     Shape,
     ValuePattern,
     activation_pattern,
@@ -41,7 +42,7 @@ _FUNCTIONS: dict[str, list[Callable[..., Any]]] = {
 }
 FORMS = ("grouped", "expert")  # a shape with a capacity turns the expert form into the masked one
 
-# The distribution of each peer's package. Only the module peer_<package> imports it, and only when asked.
+# The distribution of each peer's package. Only the modules peer_<package> import it, and only when asked.
 PEERS = {"humming": "humming-kernels", "torch": "torch"}
 
 
@@ -55,6 +56,7 @@ class Contender(NamedTuple):
     kernel: str | None = None
     staged: tuple[str, ...] = ()
     sums_in_bfloat16: bool = False  # it may round partial sums to bfloat16 before it adds them up
+    expected: Expected | None = None  # if not the exact product of the usual values
 
 
 class Entry(NamedTuple):
@@ -74,6 +76,7 @@ class StackedGemm(NamedTuple):
     new_call: Callable[[Shape, Any], tuple[Work, cupy.ndarray]]  # on new activations; its poisoned output
     capture: Capture = capture_with_cupy
     values: ValuePattern | None = None  # of 16-bit activations, if not the usual ones
+    precision: str = "exact"
 
 
 class LayerContender(NamedTuple):
@@ -92,10 +95,11 @@ class Setting(NamedTuple):
     activations: str
     form: str
     is_raw: bool
+    precision: str = "exact"
 
     @property
     def name(self) -> str:
-        details = [self.activations, self.form, *["raw"] * self.is_raw]
+        details = [self.activations, *["FP8"] * (self.precision == "fp8"), self.form, *["raw"] * self.is_raw]
         return f"{self.kernel or 'nvfp4-gemm'} ({', '.join(details)})"
 
 
@@ -109,6 +113,9 @@ class Request(NamedTuple):
     layers: Sequence[str] | None  # of the sweep
     token_counts: Sequence[int] | None
     computes_scales: bool
+
+    def has_precision(self, precision: str) -> bool:
+        return any(setting.precision == precision for setting in self.settings)
 
 
 class Call(NamedTuple):
@@ -149,7 +156,10 @@ def new_call(shape: Shape, setting: Setting, weights: Any, pattern: ValuePattern
     operands = (a, weights) if is_grouped else (a, weights, cupy.asarray(np.array(shape.layout, np.int32)))
     keywords = {"out": [out[span] for span in spans] if is_grouped else out, "kernel": setting.kernel}
     functions = _FUNCTIONS["masked" if shape.capacity else setting.form]
-    run, plan = (functools.partial(function, *operands, **keywords) for function in functions)
+    run, plan = (
+        functools.partial(function, *operands, **keywords, precision=setting.precision)
+        for function in functions
+    )
     return Call(run, plan, out.reshape(-1, shape.rows))
 
 
@@ -165,7 +175,7 @@ def stacked_gemm(setting: Setting, values: ValuePattern | None = None) -> Stacke
         return call.plan().run, call.out
 
     weights = _weights_maker(setting.form, setting.is_raw)
-    return StackedGemm(setting.name, True, weights, planned_call, values=values)
+    return StackedGemm(setting.name, True, weights, planned_call, values=values, precision=setting.precision)
 
 
 @contextlib.contextmanager
@@ -184,6 +194,10 @@ def compiling(settings: Sequence[Setting], device: Device) -> Iterator[ThreadPoo
         yield pool
 
 
+def expected_of(shape: Shape, setting: Setting) -> Expected | None:
+    return None if setting.precision == "exact" else Expected.from_patterns(shape, setting.precision)
+
+
 def our_entries(shape: Shape, sets: int, settings: Sequence[Setting]) -> list[Entry]:
     @functools.cache
     def shared_weights(form: str, is_raw: bool) -> list[Any]:
@@ -198,6 +212,7 @@ def our_entries(shape: Shape, sets: int, settings: Sequence[Setting]) -> list[En
             shape.moved_bytes(setting.activations),
             kernel=plans[0].kernel,
             staged=plans[0].staged,
+            expected=expected_of(shape, setting),
         )
 
     return [Entry(setting.name, True, functools.partial(set_up, setting)) for setting in settings]
@@ -229,7 +244,10 @@ def is_installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-def load_peer(package: str, shapes: Sequence[Shape], facts: DeviceFacts, progress: Progress) -> Peer | None:
+def load_peer(
+    package: str, shapes: Sequence[Shape], facts: DeviceFacts, progress: Progress, ending: str = ""
+) -> Peer | None:
+    """A module with an `ending` to its name serves only the comparison."""
     if not is_installed(package):
         note = f"{package} is not installed. To compare with it: pip install {PEERS[package]}"
         if note not in progress.report.notes:
@@ -237,7 +255,7 @@ def load_peer(package: str, shapes: Sequence[Shape], facts: DeviceFacts, progres
         return None
     with progress.attempt(package, is_ours=False):
         progress.say(f"importing {package}")
-        peer = cast(Peer, importlib.import_module(f"{__package__}.peer_{package}"))
+        peer = cast(Peer, importlib.import_module(f"{__package__}.peer_{package}{ending}"))
         progress.report.versions[package] = peer.VERSION
         progress.say(f"warming up {package}")
         peer.warm_up(shapes, facts)

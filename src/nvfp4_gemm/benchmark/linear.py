@@ -14,6 +14,7 @@ from nvfp4_gemm.benchmark.contenders import (
     Request,
     Setting,
     compiling,
+    expected_of,
     load_peer,
     new_weights,
 )
@@ -86,7 +87,10 @@ def _set_up(shape: Shape, sets: int, setting: Setting) -> Contender:
             new_weights(shape, "grouped", setting.is_raw)[0],
             out=out,
             kernel=setting.kernel,
+            precision=setting.precision,
         )
         for out in outs
     ]
-    return Contender(calls, outs[-1].get, shape.moved_bytes(setting.activations))
+    return Contender(
+        calls, outs[-1].get, shape.moved_bytes(setting.activations), expected=expected_of(shape, setting)
+    )

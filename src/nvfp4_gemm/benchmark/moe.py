@@ -24,7 +24,7 @@ from nvfp4_gemm.benchmark.contenders import (
 from nvfp4_gemm.benchmark.moe_problems import (
     CHECKED_EXPERTS,
     CHECKED_TOKENS,
-    TOKEN_TOLERANCE,
+    TOKEN_TOLERANCES,
     ExpectedLayer,
     Mode,
     checked_routing,
@@ -71,7 +71,9 @@ def run(request: Request, device: Device, progress: Progress) -> None:
     progress.report.ceilings.copy_terabytes_per_second = _copy_terabytes_per_second()
     token_counts = {model: request.token_counts or counts for model, counts in LAYERS.items()}
     modes = {
-        setting: Mode(setting.activations, request.computes_scales and setting.activations == "nvfp4")
+        setting: Mode(
+            setting.activations, request.computes_scales and setting.activations == "nvfp4", setting.precision
+        )
         for setting in request.settings
     }
     with compiling(request.settings, device) as pool:
@@ -129,9 +131,10 @@ def _describe_method(rounds: int) -> str:
         "The floor is the larger of the chosen experts' bytes over the bandwidth, and FLOPs over the rate. "
         "allowance_us is no measurement: it is the two GEMMs, plus 12 us, plus 1.3 times least_bytes at the "
         "bandwidth of a copy. A time is reported only if, with the weights of all but "
-        f"{CHECKED_EXPERTS} experts zeroed, {CHECKED_TOKENS} tokens are within {TOKEN_TOLERANCE:.0%} of the "
-        "reference in norm, and ours within its bound. The router is checked too, and then runs back to "
-        "back in a graph, with its float32 logits in L2."
+        f"{CHECKED_EXPERTS} experts zeroed, {CHECKED_TOKENS} tokens are within "
+        f"{TOKEN_TOLERANCES['exact']:.0%} of the reference in norm ({TOKEN_TOLERANCES['fp8']:.0%} in FP8), "
+        "and ours within its bound. The router is checked too, and then runs back to back in a graph, with "
+        "its float32 logits in L2."
     )
 
 

@@ -15,7 +15,8 @@ from nvfp4_gemm.tensor import NVFP4Tensor
 CHECKED_EXPERTS = 2
 CHECKED_TOKENS = 16
 # At these sizes the reference's worst-case bound is wide, so each token's error is limited as a whole too.
-TOKEN_TOLERANCE = 0.02
+# In FP8, short sums make a few of h's values round the other way.
+TOKEN_TOLERANCES = {"exact": 0.02, "fp8": 0.04}
 
 _MOST_SCALING_TOKENS = 512
 _PATTERN_RMS = 2.85
@@ -25,11 +26,12 @@ _GIVEN_SCALES = {"input_scale": 12 / 2688, "hidden_scale": 32 / 2688}
 class Mode(NamedTuple):
     activations: str
     computes_scales: bool
+    precision: str = "exact"
 
     @property
     def name(self) -> str:
         if self.activations != "nvfp4":
-            return f"W4A16, {self.activations}"
+            return f"{'FP8' if self.precision == 'fp8' else 'W4A16'}, {self.activations}"
         return f"W4A4, {'computed' if self.computes_scales else 'given'} scales"
 
     @property
@@ -39,7 +41,7 @@ class Mode(NamedTuple):
     @property
     def keywords(self) -> dict[str, Any]:
         if self.activations != "nvfp4":
-            return {}
+            return {"precision": self.precision}
         return {"quantize_activations": True} | ({} if self.computes_scales else _GIVEN_SCALES)
 
 
@@ -95,7 +97,7 @@ class ExpectedLayer:
     def __init__(
         self, model: Model, mode: Mode, ids: NDArray[np.int32], weights: NDArray[np.float32]
     ) -> None:
-        self.routing = ids, weights
+        self.routing, self._tolerance = (ids, weights), TOKEN_TOLERANCES[mode.precision]
         self._is_weighted = weights.any(axis=1)
         tokens = np.flatnonzero(self._is_weighted)
         if not mode.computes_scales:  # which depend on all of an expert's tokens
@@ -117,7 +119,7 @@ class ExpectedLayer:
         found, truth = result[self._tokens], self._truth
         errors = np.linalg.norm(found.astype(np.float64) - truth, axis=1) / np.linalg.norm(truth, axis=1)
         outside = np.count_nonzero(~reference.within_bound(found, truth, self._bound))
-        if (outside and is_ours) or errors.max() > TOKEN_TOLERANCE:
+        if (outside and is_ours) or errors.max() > self._tolerance:
             raise WrongResultError(
                 f"{outside} of {truth.size} sampled elements are outside the reference's bound, and token "
                 f"{self._tokens[errors.argmax()]} is off by {errors.max():.1%}."

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -49,12 +49,12 @@ def default_kernel(config: LayerConfig, gemm_type: str, tokens: int) -> Kernel:
     return Kernel(config.to_str(), json.dumps({"gemm_type": gemm_type}), json.dumps(tuning))
 
 
-def compile_all(choices: Iterable[Callable[[], Kernel]]) -> None:
+def compile_all(choosers: Iterable[Callable[[], Kernel]]) -> None:
     """Compile side by side. A kernel that fails here fails again, and is reported, when it is set up."""
     gpu = torch.cuda.current_device()
     submitted = set()
     with ThreadPoolExecutor() as pool:
-        for choose in choices:
+        for choose in choosers:
             with contextlib.suppress(Exception):
                 if (kernel := choose()) not in submitted:
                     submitted.add(kernel)
@@ -64,7 +64,7 @@ def compile_all(choices: Iterable[Callable[[], Kernel]]) -> None:
 
 def warm_up(shapes: Sequence[Shape], facts: DeviceFacts) -> None:
     compile_all(
-        functools.partial(_kernel, shape, each) for shape in shapes for each in _choices(shape, facts)
+        functools.partial(_kernel, shape, each) for shape in shapes for each in choices(shape, facts, TUNED)
     )
 
 
@@ -86,7 +86,8 @@ def entries(shape: Shape, sets: int, facts: DeviceFacts) -> list[Entry]:
         return Contender(calls, outputs[-1].get, shape.moved_bytes("float16"), capture_with_torch)
 
     return [
-        Entry(_name(choice), False, functools.partial(set_up, choice)) for choice in _choices(shape, facts)
+        Entry(_name(choice), False, functools.partial(set_up, choice))
+        for choice in choices(shape, facts, TUNED)
     ]
 
 
@@ -138,8 +139,8 @@ def _new_call(shape: Shape, layer: HummingLayer, choice: str = "default") -> tup
     return queued(call), out
 
 
-def _choices(shape: Shape, facts: DeviceFacts) -> tuple[str, ...]:
-    is_tuned = facts.architecture == _TUNED_ARCHITECTURE and shape.name in TUNED
+def choices(shape: Shape, facts: DeviceFacts, tuned: Container[str]) -> tuple[str, ...]:
+    is_tuned = facts.architecture == _TUNED_ARCHITECTURE and shape.name in tuned
     return ("tuned", "default") if is_tuned else ("default",)
 
 

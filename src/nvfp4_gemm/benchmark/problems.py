@@ -32,9 +32,10 @@ SAMPLED_TOKENS = 32
 SAMPLED_ROWS = 64
 _TOKENS_OF_SOME_GROUPS = 6
 # Wide enough for bfloat16 results and for peers that join partial sums in float16. At the largest K,
-# one lost block of 16 products typically moves a sum by ten times as much.
+# one lost block of 16 products typically moves a sum by ten times as much, or in FP8, whose sums are short,
+# by about as much.
 _RELATIVE_TOLERANCE = 2.0**-7
-_SHARE_OF_TYPICAL_SUM = 2.0**-8
+_SHARES_OF_TYPICAL_SUM = {"exact": 2.0**-8, "fp8": 2.0**-5}
 _SHARE_WITH_BFLOAT16_SUMS = 2.0**-6  # only for a peer that adds up its splits of K in so few bits
 _POISON = 0xFFFF
 
@@ -148,6 +149,9 @@ class ValuePattern:
         """Return the values of some rows of a matrix, or of a stack whose rows are counted through."""
         return self._values.take(_blocks_of(indices, k), axis=0).reshape(len(indices), k)
 
+    def mapped(self, function: Callable[[NDArray[np.float64]], NDArray[np.float64]]) -> "ValuePattern":
+        return ValuePattern(function(self._values))
+
     def decoded(self, dtype: str, *shape: int) -> cupy.ndarray:
         """Return a new float16 or bfloat16 array on the GPU."""
         return repeated(self._on_gpu(dtype), shape)
@@ -205,43 +209,47 @@ class WrongResultError(RuntimeError):
 class Expected:
     """The float64 product on a grid of elements in every group, corners included."""
 
-    def __init__(self, shape: Shape, activations: RowReader, weights: RowReader) -> None:
-        self._shape = shape
+    def __init__(
+        self, shape: Shape, activations: RowReader, weights: RowReader, precision: str = "exact"
+    ) -> None:
+        self._shape, self._share = shape, _SHARES_OF_TYPICAL_SUM[precision]
         self._grids = []
         for group, count in enumerate(shape.tokens):
             tokens, rows = spread(count, SAMPLED_TOKENS), spread(shape.rows, SAMPLED_ROWS)
-            self._grids.append(
-                (tokens, rows, reference.gemm(activations(group, tokens), weights(group, rows)))
-            )
+            truth = reference.gemm(activations(group, tokens), weights(group, rows), precision=precision)
+            self._grids.append((tokens, rows, truth))
 
     @classmethod
-    def from_patterns(cls, shape: Shape) -> "Expected":
+    def from_patterns(cls, shape: Shape, precision: str = "exact") -> "Expected":
         offsets = shape.offsets
         return cls(
             shape,
             lambda group, tokens: activation_pattern().rows(offsets[group] + tokens, shape.k),
             lambda group, rows: weight_pattern().rows(group * shape.rows + rows, shape.k),
+            precision,
         )
 
     def check_stacked(self, result: NDArray[Any], sums_in_bfloat16: bool = False) -> None:
-        share = _SHARE_WITH_BFLOAT16_SUMS if sums_in_bfloat16 else _SHARE_OF_TYPICAL_SUM
+        share = _SHARE_WITH_BFLOAT16_SUMS if sums_in_bfloat16 else None
         self.check(np.split(result, self._shape.offsets[1:-1]), share)
 
-    def check(self, results: Sequence[NDArray[Any]], share: float = _SHARE_OF_TYPICAL_SUM) -> None:
+    def check(self, results: Sequence[NDArray[Any]], share: float | None = None) -> None:
         """Raise unless each group's 16-bit result was written everywhere and is right on the grid."""
         for group, (result, grid) in enumerate(zip(results, self._grids, strict=True)):
-            _check_group(group, result, result[np.ix_(*grid[:2])], grid, share)
+            _check_group(group, result, result[np.ix_(*grid[:2])], grid, share or self._share)
 
 
-def check_some_groups(shape: Shape, out: Any, activations: ValuePattern) -> None:
+def check_some_groups(shape: Shape, out: Any, activations: ValuePattern, precision: str = "exact") -> None:
     """Check a few rows of the first, last, largest and smallest group of a `[T, N]`."""
-    for group, (first, grid) in _grids_of_some_groups(shape, activations).items():
+    for group, (first, grid) in _grids_of_some_groups(shape, activations, precision).items():
         result = np.stack([cupy.asnumpy(out[first + token]) for token in grid[0].tolist()])
-        _check_group(group, result, result[:, grid[1]], grid)
+        _check_group(group, result, result[:, grid[1]], grid, _SHARES_OF_TYPICAL_SUM[precision])
 
 
 @functools.lru_cache(maxsize=1)  # contenders come one after another with the same shape
-def _grids_of_some_groups(shape: Shape, activations: ValuePattern) -> dict[int, tuple[int, _Grid]]:
+def _grids_of_some_groups(
+    shape: Shape, activations: ValuePattern, precision: str
+) -> dict[int, tuple[int, _Grid]]:
     hit = [group for group, size in enumerate(shape.tokens) if size]
     offsets, size_of, rows = shape.offsets, shape.tokens.__getitem__, spread(shape.rows, SAMPLED_ROWS)
     grids = {}
@@ -250,6 +258,7 @@ def _grids_of_some_groups(shape: Shape, activations: ValuePattern) -> dict[int, 
         truth = reference.gemm(
             activations.rows(offsets[group] + tokens, shape.k),
             weight_pattern().rows(group * shape.rows + rows, shape.k),
+            precision=precision,
         )
         grids[group] = offsets[group], (tokens, rows, truth)
     return grids
@@ -263,9 +272,7 @@ def check_dead_rows(shape: Shape, out: Any) -> None:
             raise WrongResultError(f"Row {row} belongs to no group, but was written.")
 
 
-def _check_group(
-    group: int, result: NDArray[Any], sample: NDArray[Any], grid: _Grid, share: float = _SHARE_OF_TYPICAL_SUM
-) -> None:
+def _check_group(group: int, result: NDArray[Any], sample: NDArray[Any], grid: _Grid, share: float) -> None:
     tokens, rows, truth = grid
     if unwritten := np.count_nonzero(result.view(np.uint16) == _POISON):
         raise WrongResultError(f"{unwritten} elements of group {group} were not written.")

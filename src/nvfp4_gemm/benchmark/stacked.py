@@ -70,7 +70,7 @@ class StackedBench:
             if gemm.is_ours:
                 raise
             raise RefusedError(reason_for(error)) from error
-        check_some_groups(rotated, out, gemm.values or activation_pattern())
+        check_some_groups(rotated, out, gemm.values or activation_pattern(), gemm.precision)
         if gemm.is_ours:  # a peer makes no such promise
             check_dead_rows(rotated, out)
         runs *= laps_for(len(runs), hit.moved_bytes())

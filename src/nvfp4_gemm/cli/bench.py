@@ -35,6 +35,7 @@ from nvfp4_gemm.benchmark.sweep import LAYERS, TOKENS
 from nvfp4_gemm.benchmark.table import render
 from nvfp4_gemm.checking.models import MODELS
 from nvfp4_gemm.kernels.dispatch import KERNELS, refusal
+from nvfp4_gemm.planning.problem import PRECISIONS
 from nvfp4_gemm.runtime.cuda import cuda_device
 from nvfp4_gemm.runtime.device import Device, DeviceFacts
 from nvfp4_gemm.runtime.driver import why_no_gpu
@@ -64,6 +65,12 @@ _DEFAULT_TYPES = {
     "quantizer": ["bfloat16"],
 }
 _DEFAULT_KERNEL = "default"
+_FP8_METHOD = (
+    "Times include the rounding of the 16-bit activations. Results are checked against the product of the "
+    "rounded operands. The floor is still that of the float16 rate. In the comparison, Humming multiplies "
+    "MXFP4 weights with the same codes, and the same activations limited to 7 and rounded beforehand, so "
+    "that its own rounding changes nothing. In the other sections the peers stay in 16 bits."
+)
 # The sections that use each of these options.
 _USERS = {
     "shapes": ("compare", "leaderboard", "host"),
@@ -71,6 +78,7 @@ _USERS = {
     "models": ("sweep",),
     "tokens": ("sweep", "moe", "linear", "quantizer"),
     "computed-scales": ("moe",),
+    "precision": ("compare", "moe", "linear"),
 }
 
 
@@ -109,8 +117,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             "--activations",
             list(VALUE_BYTES),
             "nvfp4; for --sweep and its parts, all; for --moe, float16 and nvfp4; for --linear and "
-            "--quantizer, bfloat16",
+            "--quantizer, and beside FP8, bfloat16",
         ),
+        ("--precision", list(PRECISIONS), "exact; only --compare, --moe and --linear have fp8"),
         ("--form", list(FORMS), "grouped"),
     ):
         help_text = f"one or more of {', '.join(choices)} (default: {default})"
@@ -169,11 +178,16 @@ def run(args: argparse.Namespace) -> int:
     report = Report(hardware(device.facts), versions())
 
     def request(section: str) -> Request:
-        types = args.activations or _DEFAULT_TYPES.get(section, ["nvfp4"])
+        precisions = (args.precision if section in _USERS["precision"] else None) or ["exact"]
+        types = args.activations or (
+            ["bfloat16"] if "fp8" in precisions else _DEFAULT_TYPES.get(section, ["nvfp4"])
+        )
         forms = (args.form or FORMS[:1]) if section in _USERS["shapes"] else ["expert"]
         if section == "linear":
             forms = ["linear"]
-        settings = _settings(args, types, forms, device.facts, report)
+        settings = _settings(args, types, forms, device.facts, report) if "exact" in precisions else []
+        if "fp8" in precisions:
+            settings += _fp8_settings(args, types, forms, device.facts, report)
         tokens = args.tokens and list(dict.fromkeys(args.tokens))
         return Request(
             settings, shapes, args.rounds, not args.no_peers, args.models, tokens, args.computed_scales
@@ -256,6 +270,18 @@ def _settings(
         for activations, form in itertools.product(runnable, dict.fromkeys(forms)):
             settings.append(Setting(kernel, activations, form, args.raw))
     return settings
+
+
+def _fp8_settings(
+    args: argparse.Namespace, types: Sequence[str], forms: Sequence[str], facts: DeviceFacts, report: Report
+) -> list[Setting]:
+    """Take those of the exact settings that have FP8. There must be one."""
+    exact = _settings(args, types, forms, facts, report)
+    reasons = [refusal(each.kernel or "hopper", facts, each.activations, "fp8") for each in exact]
+    if all(reasons):
+        raise ValueError(f"--precision fp8 cannot run: {reasons[0]}. Omit it.")
+    report.method["fp8"] = _FP8_METHOD
+    return [each._replace(precision="fp8") for each, why in zip(exact, reasons, strict=True) if not why]
 
 
 def _check_outputs(json_path: Path | None, chart_path: Path | None) -> None:

@@ -24,7 +24,7 @@ _DEFAULT_SIMULATED = "sm_100a"
 _GPU_SIZES = ((300, 2048, 2048), (7, 1024, 4096), (0, 512, 1024), (520, 3072, 1536), (129, 1000, 2064))
 _SIMULATED_SIZES = ((40, 256, 512), (7, 128, 256), (0, 128, 256), (130, 200, 272))
 # Ampere's and Ada's tensor cores keep the fewest bits, so their bound holds for every GPU.
-_COARSEST_SUMS = {"step": 8, "kept_bits": 24}
+_COARSEST_SUMS: dict[str, Any] = {"step": 8, "kept_bits": 24}
 _BURSTS = 3
 
 
