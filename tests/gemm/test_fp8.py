@@ -13,6 +13,7 @@ from operands import assert_equal, filled, nans
 import nvfp4_gemm as nv
 from nvfp4_gemm.checking import (
     Case,
+    LayerCase,
     MismatchError,
     Way,
     checks_of,
@@ -176,6 +177,17 @@ def test_a_layer_that_stays_exact_fails(device, monkeypatch):
     )
     with pytest.raises(MismatchError, match="wrong elements"):
         run_layer_case(LAYERS["silu, gated"], FP8_LAYER_WAYS[0], "portable", device)
+
+
+@pytest.mark.slow
+def test_a_wide_layer_that_is_a_little_off_fails(device, monkeypatch):
+    def scaled(down, **given):
+        down = nv.NVFP4Tensor(down.data, down.scales, down.global_scale * 1.025, scale_layout="rows")
+        return nv.MoE(down=down, **given)
+
+    monkeypatch.setattr("nvfp4_gemm.checking.layer_runner.MoE", scaled)
+    with pytest.raises(MismatchError, match=r"off by 2\.\d% in norm"):
+        run_layer_case(LayerCase("wide", 1, 1, 1, 16, 2048, ids=((0,),)), FP8_LAYER_WAYS[0], "hopper", device)
 
 
 STACK, SIZES = filled(1, 8, 16), np.int32([0, 2])
