@@ -98,6 +98,17 @@ def test_the_manuals_example(page, folder, tmp_path, monkeypatch):
     assert names["ids"].shape[1] > 3
 
 
+def test_the_example_of_precisions(tmp_path, capsys, monkeypatch):
+    tiny_model("granitemoe", num_hidden_layers=1, **SETTINGS).save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
+    example = str(EXAMPLE.with_name("granite_precisions.py"))
+    monkeypatch.setattr(sys, "argv", [example, example, "--model", str(tmp_path), "--layers", "0"])
+    runpy.run_path(example, run_name="__main__")
+    _, w4a16, fp8, w4a4 = map(float, capsys.readouterr().out.splitlines()[-1].replace("%", "").split())
+    # NVFP4 is about 9.5% from normal values, and a layer has three such matrices.
+    assert 12 < w4a16 < fp8 < w4a16 + 2 < w4a4 < 30
+
+
 def test_the_granite_example(tmp_path, capsys, monkeypatch):
     tiny_model("granitemoe", num_hidden_layers=1, **SETTINGS).save_pretrained(tmp_path)
     save_tokenizer(tmp_path)
