@@ -16,6 +16,11 @@ from nvfp4_gemm.kernels.dispatch import forced_builds
 from nvfp4_gemm.moe import MoE, route
 from nvfp4_gemm.runtime.device import Device
 
+# FP8's worst-case bound says little about a wide layer. There, no one value of h that rounds the other way
+# can move the result far, so its error is also limited as a whole.
+_LEAST_WIDTH_FOR_A_NORM = 768
+_FP8_ERROR_IN_NORM = 0.02
+
 
 def run_layer_case(case: LayerCase, way: LayerWay, kernel: str, device: Device) -> None:
     """Raise `MismatchError` unless a layer on this kernel gets the case right."""
@@ -48,6 +53,10 @@ def _run(case: LayerCase, numbers: LayerNumbers, kernel: str, device: Device) ->
     keywords = numbers.layer | tensor_core_of(device)
     truth, bound = reference.moe(*call, **keywords)
     _require("the result", found, truth, reference.within_bound(found, truth, bound))
+    if layer.precision == "fp8" and case.expert_width >= _LEAST_WIDTH_FOR_A_NORM:
+        error, size = (np.linalg.norm(each) for each in (found.astype(np.float64) - truth, truth))
+        if not error <= _FP8_ERROR_IN_NORM * size:
+            raise MismatchError(f"the result is off by {error / size:.1%} in norm")
     if known := case.known:
         hidden = float(ml_dtypes.float8_e4m3fn(known.hidden)) if layer.precision == "fp8" else known.hidden
         value = hidden * (case.expert_width if known.sums_channels else 1)
