@@ -8,6 +8,7 @@ import sys
 
 from nvfp4_gemm.cli.bench import positive
 from nvfp4_gemm.compiler.architectures import ARCHITECTURES
+from nvfp4_gemm.planning.problem import PRECISIONS
 from nvfp4_gemm.runtime.driver import NoGpuError
 from nvfp4_gemm.simulator import Simulator
 
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--raw", action="store_true", help="do not put the prompt into the model's chat template"
     )
+    parser.add_argument("--precision", choices=PRECISIONS, default="exact", help="fp8 needs an H100 or H200")
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument(
         "--dequantize",
@@ -46,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     options = {"device": args.simulate and Simulator(args.simulate), "dequantize": args.dequantize}
     try:
         device, prompt_tokens, seconds = generate(
-            args.model, args.prompt, args.max_new_tokens, args.raw, **options
+            args.model, args.prompt, args.max_new_tokens, args.raw, precision=args.precision, **options
         )
     except NoGpuError as error:
         cause = error.reason.partition(". ")[0]  # the remedies after it are for Python

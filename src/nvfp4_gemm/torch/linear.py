@@ -26,6 +26,7 @@ class Linear(PackedModule):
         batch_invariant: bool = False,
         kernel: str | None = None,
         device: Any = None,
+        precision: str = "exact",
     ) -> None:
         functional = FunctionalLinear(
             w,
@@ -35,12 +36,15 @@ class Linear(PackedModule):
             batch_invariant=batch_invariant,
             kernel=kernel,
             device=device,
+            precision=precision,
         )
         n, k = functional.shape
         super().__init__(
             functional,
             f"in_features={k}, out_features={n}, bias={bias is not None}, "
-            f"quantize_activations={quantize_activations}",
+            f"quantize_activations={quantize_activations}"
+            + f", precision={precision!r}"
+            * (precision != "exact"),
         )
         functional.pack(w, bias, input_scale=input_scale, out=self.packed)
         self.out_features, self.in_features = n, k

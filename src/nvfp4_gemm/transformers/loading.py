@@ -40,6 +40,7 @@ def load_model(
     experts: range | None = None,
     tensor_parallel: tuple[int, int] | None = None,
     kernel: str | None = None,
+    precision: str = "exact",
     **keywords: Any,
 ) -> Any:
     """Load an NVFP4 or MXFP4 checkpoint as a transformers model whose FP4 modules run on our kernels.
@@ -55,7 +56,7 @@ def load_model(
         any of torch's, and is the CPU by default if there is no GPU.
     quantize_activations
         As in `load_moe`, for dense layers too. But None is W4A16 on a GPU that has no FP4 tensor cores.
-    activation, kernel
+    activation, kernel, precision
         As in `load_moe`.
     experts, tensor_parallel
         As in `load_moe`. Each `Experts` then returns this rank's share, which the caller must sum over ranks.
@@ -80,12 +81,13 @@ def load_model(
     device = _device(device, dequantize, keywords)
     torch_device = torch.device("cpu") if isinstance(device, Simulator) else device
     shares = {"experts": experts, "tensor_parallel": tensor_parallel}
-    options = {"kernel": kernel}  # of both `MoE` and `Linear`
+    options = {"kernel": kernel, "precision": precision}  # of both `MoE` and `Linear`
     if dequantize:
         for name, value in {
             "quantize_activations": quantize_activations or None,
             **shares,
             **options,
+            "precision": None if precision == "exact" else precision,
         }.items():
             if value is not None:
                 raise ValueError(f"{name} is for our kernels, which dequantize=True does not use. Omit one.")

@@ -27,7 +27,8 @@ class Replacer:
         options: dict[str, Any],
     ) -> None:
         self._dtype, self._reading, self._options = dtype, reading, {**options, "device": device}
-        if quantize_activations is None and not _multiplies_fp4(device, options["kernel"]):
+        is_exact = options["precision"] == "exact"
+        if quantize_activations is None and not (is_exact and _multiplies_fp4(device, options["kernel"])):
             quantize_activations = False
         self._mode = quantize_activations
 

@@ -15,12 +15,14 @@ _logger = logging.getLogger("vllm.nvfp4_gemm")
 
 
 def register() -> None:
-    """Offer our kernels to vLLM's layers, if the environment variable NVFP4_GEMM_VLLM is 1."""
+    """Offer our kernels to vLLM's layers, if the environment variable NVFP4_GEMM_VLLM is 1 or fp8."""
     setting = os.environ.get(_SWITCH, "")
     if setting in ("", "0"):
         return
-    if setting != "1":
-        raise ValueError(f"{_SWITCH} is {setting!r}. Set it to 1 to switch the plugin on, or to 0.")
+    if setting not in ("1", "fp8"):
+        raise ValueError(
+            f"{_SWITCH} is {setting!r}. Set it to 1 to switch the plugin on, to fp8 for that precision, or to 0."
+        )
     release = version("vllm")
     if release.split(".")[:2] != _KNOWN_RELEASE.split("."):
         _logger.warning("nvfp4-gemm steps aside: it knows vLLM %s, and this is %s.", _KNOWN_RELEASE, release)
@@ -32,6 +34,6 @@ def register() -> None:
 
     # vLLM keys its compiled models on the variables in this table, and passes them on to Ray's workers.
     envs.environment_variables[_SWITCH] = lambda: setting
-    selection.install()
+    selection.install("fp8" if setting == "fp8" else "exact")
     # vLLM may not have set up its logging yet, and until then only warnings are printed.
     _logger.warning("nvfp4-gemm is switched on, and leaves all but NVFP4 layers to vLLM.")

@@ -55,10 +55,11 @@ def activation_of(moe: Any) -> Activation | None:
 class ExpertsMethod(FusedMoEMethodBase):
     """Runs a rank's routed experts. Routing, shared experts and communication stay vLLM's."""
 
-    def __init__(self, stock: Any, stored_as: Format, is_w4a4: bool, device: Any) -> None:
+    def __init__(self, stock: Any, stored_as: Format, is_w4a4: bool, device: Any, precision: str) -> None:
         super().__init__(stock.moe)
         self._stock, self._format, self._device = stock, stored_as, device
-        self._quantizes = is_w4a4 and _has_fp4_tensor_cores(device)
+        self._precision = precision
+        self._quantizes = is_w4a4 and precision == "exact" and _has_fp4_tensor_cores(device)
 
     def create_weights(self, layer: torch.nn.Module, *arguments: Any, **keywords: Any) -> None:
         self._stock.create_weights(layer, *arguments, **keywords)
@@ -116,6 +117,7 @@ class ExpertsMethod(FusedMoEMethodBase):
             first_expert=0 if layer.expert_map is None else layer.expert_map.tolist().index(0),
             total_experts=max(layer.global_num_experts, layer.local_num_experts),
             device=self._device,
+            precision=self._precision,
         )
 
 
@@ -130,9 +132,10 @@ class ModelOptExpertsMethod(ExpertsMethod):
 class LinearMethod(LinearMethodBase):
     """Runs a rank's share of a dense layer."""
 
-    def __init__(self, stock: Any, stored_as: Format, is_w4a4: bool, device: Any) -> None:
+    def __init__(self, stock: Any, stored_as: Format, is_w4a4: bool, device: Any, precision: str) -> None:
         self._stock, self._format, self._device = stock, stored_as, device
-        self._quantizes = is_w4a4 and _has_fp4_tensor_cores(device)
+        self._precision = precision
+        self._quantizes = is_w4a4 and precision == "exact" and _has_fp4_tensor_cores(device)
 
     def create_weights(self, layer: torch.nn.Module, *arguments: Any, **keywords: Any) -> None:
         with skip_checkpoint_backend_selection():
@@ -176,6 +179,7 @@ class LinearMethod(LinearMethodBase):
                 input_scale=input_scale,
                 batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
                 device=self._device,
+                precision=self._precision,
             )
             linears.append(linear)
             start = stop

@@ -1,5 +1,6 @@
 """Decides which of vLLM's layers run on our kernels."""
 
+import functools
 from typing import Any
 
 import torch
@@ -37,13 +38,13 @@ _UNQUANTIZED = (type(None), linear.UnquantizedLinearMethod, UnquantizedFusedMoEM
 _logger = init_logger("vllm.nvfp4_gemm")
 
 
-def install() -> None:
+def install(precision: str) -> None:
     """vLLM has no registry for NVFP4 backends, so we replace the function that gives a layer its method."""
     for module in (linear, routed_experts, vocab_parallel_embedding):
-        module.resolve_quant_method = choose_method
+        module.resolve_quant_method = functools.partial(choose_method, precision=precision)
 
 
-def choose_method(quant_config: Any, layer: torch.nn.Module, prefix: str) -> Any:
+def choose_method(quant_config: Any, layer: torch.nn.Module, prefix: str, precision: str) -> Any:
     reason = _model_refusal(quant_config)
     if reason is None:
         # vLLM reads the checkpoint's config for us. Its own backends need not exist, or fit the layer.
@@ -52,7 +53,7 @@ def choose_method(quant_config: Any, layer: torch.nn.Module, prefix: str) -> Any
         if isinstance(stock, _UNQUANTIZED):
             return resolve_quant_method(quant_config, layer, prefix)
         is_moe = isinstance(layer, RoutedExperts)
-        method = _our_method(stock, layer)
+        method = _our_method(stock, layer, precision)
         if method is None:
             reason = "some layers are not plain NVFP4 experts or linears"
         else:
@@ -64,19 +65,19 @@ def choose_method(quant_config: Any, layer: torch.nn.Module, prefix: str) -> Any
     return resolve_quant_method(quant_config, layer, prefix)
 
 
-def _our_method(stock: Any, layer: torch.nn.Module) -> ExpertsMethod | LinearMethod | None:
+def _our_method(stock: Any, layer: torch.nn.Module, precision: str) -> ExpertsMethod | LinearMethod | None:
     """The types must be exact, since a subclass computes something else."""
     kind = type(stock)
     if kind is ModelOptNvFp4FusedMoE and stock.quant_config.group_size == 16:
         # We have no scale for each token, and 16-bit activations are at least as accurate.
         is_w4a4 = not (stock.use_a16 or stock.per_token_activation)
-        return ModelOptExpertsMethod(stock, MODELOPT, is_w4a4, _device())
+        return ModelOptExpertsMethod(stock, MODELOPT, is_w4a4, _device(), precision)
     if kind is CompressedTensorsW4A4Nvfp4MoEMethod:
-        return ExpertsMethod(stock, COMPRESSED_TENSORS, not stock.use_a16, _device())
+        return ExpertsMethod(stock, COMPRESSED_TENSORS, not stock.use_a16, _device(), precision)
     if kind is ModelOptLinearMethod and stock.spec.weight == kNvfp4Static and stock.ctx.group_size == 16:
-        return LinearMethod(stock, MODELOPT, stock.spec.activation is not None, _device())
+        return LinearMethod(stock, MODELOPT, stock.spec.activation is not None, _device(), precision)
     if kind is CompressedTensorsLinearMethod and type(layer.scheme) is CompressedTensorsW4A4Fp4:
-        return LinearMethod(stock, COMPRESSED_TENSORS, not layer.scheme.use_a16, _device())
+        return LinearMethod(stock, COMPRESSED_TENSORS, not layer.scheme.use_a16, _device(), precision)
     return None
 
 
