@@ -66,9 +66,9 @@ def test_every_element_is_computed_exactly_once(seed):
     call = PlacedCall(case, Way(list(Form)[seed % 3], True), device)
     call.run(kernel="hopper (narrow build)")
     verify(call)
-    # An instruction takes 8 tokens, 16 rows and 16 k.
+    # An instruction takes 8 tokens, 16 rows and 16 k, and NVFP4 tokens are padded to 128 k.
     assert device.launches[-1].total("mmas") == sum(
-        ceil_div(m, 8) * ceil_div(n, 16) * 2 for m, n, _ in case.shapes
+        ceil_div(m, 8) * ceil_div(n, 16) * 8 for m, n, _ in case.shapes
     )
 
 

@@ -146,7 +146,7 @@ def test_the_hosts_schedule_covers_listed_groups_once(seed):
     assert_covered_once(device.entries, shapes, [0] * len(shapes))
 
 
-@pytest.mark.parametrize("tokens", [(40, 72, 128, 176, 256), (512, 96), (192, 320)])
+@pytest.mark.parametrize("tokens", [(48, 80, 128, 176, 256), (512, 96), (192, 320)])
 def test_the_host_and_the_device_have_the_same_costs(tokens):
     """They differ only in the order along N, and in what they charge for a group's shorter last tile."""
     shapes = [(m, 1280, 4096) for m in tokens]

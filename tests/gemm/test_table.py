@@ -11,7 +11,9 @@ from gemm.devices import simulator_for
 from operands import edge_case
 
 from nvfp4_gemm import Simulator
-from nvfp4_gemm.checking import Way, edge_cases, large_cases, run_case, small_simulator
+from nvfp4_gemm.checking import Case, Way, edge_cases, large_cases, run_case, small_simulator
+from nvfp4_gemm.checking.layer_case import LayerCase, LayerWay
+from nvfp4_gemm.checking.layer_runner import run_layer_case
 from nvfp4_gemm.kernels.dispatch import KERNELS, refusal
 from nvfp4_gemm.planning.problem import Form
 
@@ -78,3 +80,15 @@ def test_each_kernel_meets_every_form_and_both_states_of_the_weights():
     assert met == {
         (kernel, Way(*way)) for kernel in KERNELS for way in itertools.product(Form, (False, True))
     }
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_hoppers_builds_for_16_bit_activations(dtype):
+    """The quick cases miss some of them."""
+    device = simulator_for("hopper")
+    for is_prepared in False, True:
+        run_case(
+            Case("", (9,), 8, 80, activation_type=dtype), Way(Form.LISTED, is_prepared), "hopper", device
+        )
+    for tokens in 1, 17:
+        run_layer_case(LayerCase("", tokens, 2, 2, 16, 16), LayerWay(dtype, None), "hopper", device)

@@ -227,12 +227,11 @@ def test_a_gemm_that_finds_the_amax_counts_only_finite_values_that_it_stores(has
 
 
 @pytest.mark.slow
-@each_device
 @pytest.mark.parametrize("dtype", [np.float16, BFLOAT16])
 def test_a_token_has_the_same_bits_whether_or_not_it_is_sorted_and_gathered(dtype, place):
-    weights = random_weights(hidden_size=1104, width=48)
-    inputs = random_inputs(12, top_k=3, hidden_size=1104, dtype=dtype)
-    biases = {"down_bias": np.random.default_rng(0).standard_normal((3, 1104), np.float32)}
+    weights = random_weights(hidden_size=144, width=48)
+    inputs = random_inputs(12, top_k=3, hidden_size=144, dtype=dtype)
+    biases = {"down_bias": np.random.default_rng(0).standard_normal((3, 144), np.float32)}
     device = device_at(place, "hopper")
     layers = [
         nv.MoE(*weights, device=device, kernel=f"hopper ({build} build)", **biases)

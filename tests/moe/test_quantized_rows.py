@@ -49,7 +49,7 @@ def quantized_on(device, x, scales, is_hidden, packs):
 
     # On one SM, a warp takes all the slots of a token, and so quantizes one block with several scales.
     passes = Passes(ids, range(rows), replace(device.facts, sm_count=1), builder)
-    passes.sort(builder.scratch(16), 16)
+    passes.sort(builder.scratch(16), 16, None)
     if is_hidden:
         # That pass reads the sort's offsets ahead of its wait, so as in a layer another kernel comes between.
         passes.gather(source, dense_view(builder.scratch(2 * rows * k), source.dtype, 2, (rows, k)), None)

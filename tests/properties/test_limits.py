@@ -144,7 +144,10 @@ GEMM_LIMITS = {
 )
 @pytest.mark.parametrize("name", GEMM_LIMITS)
 def test_limits_of_every_gemm_kernel(name, kernel):
-    assert_limit(Boundless(kernel), *GEMM_LIMITS[name])
+    call, most, step, message = GEMM_LIMITS[name]
+    if kernel == "hopper" and name in ("M", "T", "capacity"):  # K is padded to 128, so this limit comes first
+        most, message = 2**30 - 1, r"2\^37 values"
+    assert_limit(Boundless(kernel), call, most, step, message)
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,7 @@ WIDE = Case("the widest tiles", (250, 256, 244), 8, 80)
 WIDE_LONG_K = Case("the widest tiles and a long K", (250,) * 5, 40, 512, scale_layout="rows")
 
 _FEW_TOKEN_LAYER = LayerCase("layer of few tokens", 5, 2, 3, 32, 16, has_biases=True)
+_PAIRS_LAYER = LayerCase("layer of one token and a long K", 1, 2, 3, 1104, 16)
 _ROUTED_LAYER = LayerCase("routed layer", 60, 2, 2, 32, 16, scoring="softmax")
 _FINISHED = "Every check passed, on these builds:"
 _PREFIX = "========="
@@ -138,6 +139,7 @@ def checks(device: Device, tool: str) -> dict[str, Callable[[], None]]:
     add(FEW_TOKENS_LONG_K, "nvfp4", Form.OFFSETS, True)
     add(FEW_TOKENS_LONG_K, "float16", Form.LISTED, True)
     add(WIDE, "float16", Form.COUNTS, True)
+    add(ONE_TILE, "float16", Form.OFFSETS, False)
     for kernel in runnable_kernels(device.facts):
         if KERNELS[kernel].is_native("nvfp4"):
             add_layer(_FEW_TOKEN_LAYER, LayerWay("bfloat16", "computed"), kernel)
@@ -148,6 +150,8 @@ def checks(device: Device, tool: str) -> dict[str, Callable[[], None]]:
         for dtype in ("nvfp4", "bfloat16"):
             split = replace(SPLIT, activation_type=dtype)
             found[f"{SPLIT.name}, {dtype}"] = lambda case=split: run_linear_case(case, SPLIT_K_BUILD, small())
+        for dtype in ("float16", "bfloat16"):
+            add_layer(_PAIRS_LAYER, LayerWay(dtype, None), "hopper (narrow build)")
         add(replace(ONE_TILE, precision="fp8"), "float16", Form.LISTED, False)
         add(replace(CUT, precision="fp8"), "bfloat16", Form.OFFSETS, True)
         add(replace(FEW_TOKENS, k=2064, precision="fp8"), "bfloat16", Form.COUNTS, True)
@@ -155,7 +159,7 @@ def checks(device: Device, tool: str) -> dict[str, Callable[[], None]]:
         found["hopper, waiting for no other CTA"] = lambda: _check_without_spinning(small())
         raw = Way(Form.OFFSETS, is_prepared=False)
         found[f"{ON_DEMAND.name}, hopper"] = lambda: run_case(ON_DEMAND, raw, "hopper", small())
-        # A whole grid is slow under racecheck, and doing another CTA's dequantizing touches no shared memory.
+        # A whole grid is too slow under racecheck.
         if device.gpu is not None and tool != "racecheck":
             larger = with_absent_sms(device)
             filling = Case("CTAs that are not resident", (8,) * (larger.facts.sm_count // 2), 8, 64)

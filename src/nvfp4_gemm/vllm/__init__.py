@@ -21,7 +21,7 @@ def register() -> None:
         return
     if setting not in ("1", "fp8"):
         raise ValueError(
-            f"{_SWITCH} is {setting!r}. Set it to 1 to switch the plugin on, to fp8 for that precision, or to 0."
+            f"{_SWITCH} is {setting!r}. Set it to 1 for the plugin, to fp8 for that precision, or to 0."
         )
     release = version("vllm")
     if release.split(".")[:2] != _KNOWN_RELEASE.split("."):
