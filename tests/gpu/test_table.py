@@ -25,7 +25,7 @@ from nvfp4_gemm.checking import (
 )
 from nvfp4_gemm.checking.calls import PlacedCall
 from nvfp4_gemm.checking.verdict import verify
-from nvfp4_gemm.kernels.dispatch import forced_builds, runnable_kernels
+from nvfp4_gemm.kernels.dispatch import forced_builds, refusal, runnable_kernels
 from nvfp4_gemm.leaderboard import BENCHMARK_SHAPES, TEST_SHAPES, custom_kernel, generate_input
 from nvfp4_gemm.planning.problem import Form
 
@@ -70,6 +70,8 @@ def test_200_runs_give_the_same_bits(name, is_prepared, kernel, gpu):
 @pytest.mark.parametrize("dtype", ["nvfp4", "float16", "bfloat16"])
 def test_a_kernels_builds_give_the_same_bits(dtype, kernel, gpu):
     """The token counts choose between them, and a row's bits may not depend on those."""
+    if reason := refusal(kernel, gpu.facts, dtype):
+        pytest.skip(reason)
     case = Case("", (150, 33, 1, 250), 520, 7248, "full range", activation_type=dtype, out_type="float32")
     results = []
     for way in Way(Form.OFFSETS, True), Way(Form.LISTED, True), Way(Form.LISTED, False):

@@ -29,7 +29,7 @@ class Build(NamedTuple):
 
 BUILDS = {
     "narrow": Build(16, 128, 4.7, 0.354, 0.0263, 0.41, 0.0025, 0.57),
-    "medium": Build(96, 256, 6.0, 0.47, 0.0085, 0.34, 0.0097, 0.25),
+    "medium": Build(96, 256, 6.3, 0.513, 0.0108, 0.34, 0.0097, 0.21),
     "wide": Build(256, 128, 5.0, 0.55, 0.0066, 1.14, 0.0053, 0.31),
 }
 # FP8 halves the tensor cores' share of a block.

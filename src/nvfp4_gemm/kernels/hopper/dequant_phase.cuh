@@ -40,30 +40,34 @@ class DequantPhase {
 #pragma unroll 1
     for (u32 unit = first_unit; unit == first_unit || unit < live.end;) {
       const DequantUnit own(problem_, min(unit, live.end - 1), bounce);
-      u32 k_tile = own.first_k_tile(), end = unit < live.end ? own.end_k_tile() : 0;
-      own.prefetch(k_tile + own.step(), end);
-      pdl_wait();
-      auto batch = own.load<DEQUANT_BATCH_K_TILES>(k_tile, min(k_tile + batch_k_tiles, end));
-      __syncwarp();
-      if (unit == first_unit) cluster_wait();
-      mbarrier_wait(shared_address(&storage_.share_claimed), 0);
-      if (storage_.share_was_taken) end = 0;
+      u32 next = own.first_k_tile(), end = unit < live.end ? own.end_k_tile() : 0;
+      own.prefetch(next + own.step(), end);
+      const bool is_first_unit = unit == first_unit;
       unit = live.next(unit + unit_step, unit_step);
       bool owes_start = unit >= live.end;
+      pdl_wait();
+      // A turn loads one batch and stores the one before. With a second place that loads, ptxas would move its results
+      // one by one, and so wait for each load before it issued the next.
+      DequantUnit::Batch<DEQUANT_BATCH_K_TILES> batch{};
 #pragma unroll 1
-      do {
+      for (bool is_first_turn = true;; is_first_turn = false, next += own.step()) {
         const auto current = batch;
-        const u32 next = k_tile + own.step();
-        if (next < end) batch = own.load<DEQUANT_BATCH_K_TILES>(next, min(next + batch_k_tiles, end));
-        own.store(current, k_tile, min(k_tile + batch_k_tiles, end));
+        batch = own.load<DEQUANT_BATCH_K_TILES>(next, min(next + batch_k_tiles, end));
+        if (is_first_turn) {
+          if (is_first_unit) cluster_wait();
+          mbarrier_wait(shared_address(&storage_.share_claimed), 0);
+          if (storage_.share_was_taken) end = 0;
+          continue;
+        }
+        own.store(current, next - own.step(), min(next - own.step() + batch_k_tiles, end));
         __syncwarp();
         if (owes_start && next >= min(u32(problem_.dequant_start_k_tiles), end)) {
           owes_start = false;
           mbarrier_arrive_if(lane_index() == 0, shared_address(&storage_.start_stored));
           if (next < end && announces_start()) pause_for_first_loads();
         }
-        k_tile = next;
-      } while (k_tile < end);
+        if (next >= end) break;
+      }
     }
     mbarrier_arrive_if(lane_index() == 0, shared_address(&storage_.share_stored));
   }

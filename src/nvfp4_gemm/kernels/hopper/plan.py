@@ -41,7 +41,7 @@ def _kernel(name: str, choose: Callable[[Problem, list[str], DeviceFacts], str])
 
     def plan(problem: Problem, facts: DeviceFacts, builder: PlanBuilder) -> None:
         if problem.unsorted is not None:
-            return pairs.plan_launch(problem, builder)
+            return pairs.plan_launch(problem, facts, builder)
         if problem.precision == "fp8":
             problem = with_fp8_operands(problem, facts, builder)
         for part, _ in by_weight_layout(problem):

@@ -9,16 +9,16 @@
 constexpr u32 kWarpTokens = 8;
 
 struct TokenBlocks {
-  u32 codes[4], scale_bytes[2];
+  uint3 blocks[2];  // two words of codes, and the scale
 
   // A whole warp writes one of the k-tiles. Lane l names the row of token l % 8, whose 16-byte word w lies at
   // `address_of(w)`.
   template <class AddressOf>
   __device__ __forceinline__ void store(u32 block, AddressOf address_of) const {
-    const u32 scale = repeat_half<0>(Float16Dequantizer::packed_scales(scale_bytes[block]));
+    const u32 scale = repeat_half<0>(Float16Dequantizer::packed_scales(blocks[block].z));
 #pragma unroll
     for (u32 half = 0; half < 2; ++half)
-      stmatrix_x4(address_of(4 * half + lane_index() / 8), restore_float16(values(codes[2 * block + half]), scale));
+      stmatrix_x4(address_of(4 * half + lane_index() / 8), restore_float16(values(half ? blocks[block].y : blocks[block].x), scale));
   }
 
  private:
@@ -42,17 +42,9 @@ class TokenReader {
 
   // `k_tile` is even.
   __device__ __forceinline__ TokenBlocks load(u32 k_tile, bool is_wanted = true) const {
-    const u32* words = global_pointer<const u32>(data_ + u64(k_tile) * (kTileK / 2));
-    const u8* bytes = global_pointer<const u8>(scales_ + u64(k_tile) * scale_step_);
+    const u64 words = data_ + u64(k_tile) * (kTileK / 2), bytes = scales_ + u64(k_tile) * scale_step_;
     const i32 count = is_wanted ? blocks_ - k_tile * kScalesPerKTile : 0;
-    TokenBlocks loaded;
-#pragma unroll
-    for (i32 block = 0; block < 2; ++block) {
-      loaded.codes[2 * block] = block < count ? words[2 * block] : 0;
-      loaded.codes[2 * block + 1] = block < count ? words[2 * block + 1] : 0;
-      loaded.scale_bytes[block] = block < count ? bytes[block] : 0;
-    }
-    return loaded;
+    return {{ld_global_block_if(count > 0, words, bytes), ld_global_block_if(count > 1, words + 8, bytes + 1)}};
   }
 
   __device__ __forceinline__ void prefetch(u32 k_tile) const {

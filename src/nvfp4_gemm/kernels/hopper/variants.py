@@ -82,15 +82,15 @@ NARROW = {
 }
 
 # These are known by whether they are a layer's second GEMM, which adds up each token's results.
-_PAIR_STAGES, _PAIR_STAGE_BYTES, _PAIR_WARPS = 16, 704, 8
+_PAIR_STAGES, _PAIR_STAGE_BYTES = 8, 704
 PAIRS = {
     (sums, activation_type): _build(
         "pairs_down" if sums else "pairs_up",
         "hopper/pairs",
         (True, activation_type),
-        _PAIR_WARPS * _PAIR_STAGES * _PAIR_STAGE_BYTES,
+        (96 if sums else 116) * 1024,
         SUMS=int(sums),
-        MAX_THREADS=32 * _PAIR_WARPS,
+        MAX_THREADS=256 if sums else 512,
         MAX_TOP_K=32,
         STAGES=_PAIR_STAGES,
         WARP_BYTES=_PAIR_STAGES * _PAIR_STAGE_BYTES,

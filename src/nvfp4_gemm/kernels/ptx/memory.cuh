@@ -83,6 +83,19 @@ __device__ __forceinline__ void ld_shared_v4_if(bool loads, u32 address, uint4& 
                : "memory");
 }
 
+// Loads two words and a byte, or else returns zeros. The loads are predicated, because an `if` would compile to a branch.
+// ISA: ld, #data-movement-and-conversion-instructions-ld
+__device__ __forceinline__ uint3 ld_global_block_if(bool loads, u64 words, u64 byte) {
+  uint3 loaded{};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.b32 %0, [%4]; @p ld.global.b32 %1, [%4 + 4]; "
+      "@p ld.global.u8 %2, [%5]; }"
+      : "+r"(loaded.x), "+r"(loaded.y), "+r"(loaded.z)
+      : "r"(u32(loads)), "l"(words), "l"(byte)
+      : "memory");
+  return loaded;
+}
+
 // Stores into a CTA of the cluster, and credits the bytes to a barrier there.
 // ISA: st.async, #data-movement-and-conversion-instructions-st-async
 __device__ __forceinline__ void st_async(u32 address, uint4 words, u32 barrier) {

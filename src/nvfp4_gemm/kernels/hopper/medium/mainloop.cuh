@@ -65,8 +65,7 @@ class Mainloop {
       multiply<kFirst + kCount / 2, kCount - kCount / 2>(parts, k_tiles);
   }
 
-  // Two steps are dequantized while the tensor cores read the two before. Left to wait for their own MMAs, the
-  // warpgroups would fall into step, and nothing would overlap. This keeps the tile's last stage.
+  // A warpgroup waits for each four MMAs, and the other three fill the gap. It keeps the tile's last stage.
   template <u32 kBlockM>
   __device__ __forceinline__ void multiply(u32 k_tiles) {
     constexpr StageLayout kLayout{kBlockM};
@@ -76,42 +75,28 @@ class Mainloop {
       const u32 end = min(k_tile + kLayout.k_tiles(), k_tiles);
       u32 weights = stage() * kStageBytes + kLayout.weights(warp_ / (kMathWarps / kAtoms));
       u32 tokens = smem_descriptor(shared_address(storage_.stages[stage()]));
-      uint4 steps[2][2];
       Weights::Loaded loaded = weights_.load(weights, 0);
-      dequantize(loaded, 0, steps[0]);
 #pragma unroll 1
       do {
         const bool adds = k_tile > 0;
         k_tile += kLoadKTiles;
-        // After the stage's last k-tiles, they are dequantized again for nothing. An exit here would make worse code.
         weights += k_tile < end ? kLoadKTiles * kRepackedTileBytes : 0;
 #pragma unroll
-        for (u32 pair = 0; pair < kLoadPairs; ++pair) {
+        for (u32 row = 0; row < kLoadKTiles / kRowKTiles; ++row, tokens += kBlockM * kRowBytes / 16) {
+          uint4 steps[4];
+          dequantize_row(loaded, row, steps);
           wgmma_fence();
 #pragma unroll
-          for (u32 step = 0; step < 2; ++step)
-            wgmma<kBlockM>(steps[pair % 2][step], tokens + pair % 2 * 4 + 2 * step, adds || pair || step);
+          for (u32 step = 0; step < 4; ++step) wgmma<kBlockM>(steps[step], tokens + 2 * step, adds || row || step);
           wgmma_commit();
-          if (pair + 1 == kLoadPairs) loaded = weights_.load(weights, 0);
-          if (pair % 2) wgmma_wait<1>();
-          dequantize(loaded, (pair + 1) % kLoadPairs, steps[(pair + 1) % 2]);
-          if (pair % 2 == 0) continue;
-          // ptxas gives registers to all steps between two such waits. The fence keeps it below the dequantizing.
-          scheduling_fence();
+          if (row + 1 == kLoadKTiles / kRowKTiles) loaded = weights_.load(weights, 0);
           wgmma_wait<0>();
-          tokens += kBlockM * kRowBytes / 16;
         }
       } while (k_tile < end);
       if (k_tile >= k_tiles) return;
       release();
       wait();
     }
-  }
-
-  static __device__ __forceinline__ void dequantize(const Weights::Loaded& loaded, u32 pair, uint4 (&steps)[2]) {
-    loaded.dequantize(pair, steps[0], steps[1]);
-#pragma unroll
-    for (uint4& step : steps) step = {opaque(step.x), opaque(step.y), opaque(step.z), opaque(step.w)};
   }
 
   __device__ __forceinline__ u32 stage() const { return iter_ % kStages; }

@@ -3,7 +3,7 @@
 // products in the same order as the other builds do, so the results have the same bits.
 //
 //   SUMS  grid                    a CTA
-//   0     blocks of rows x pairs  takes 16 rows for each warp, applies the activation, and writes the pair's row of h
+//   0     about one for each SM   takes 16 rows of a pair for each warp, applies the activation, and writes them to h
 //   1     16 columns x tokens     shares the token's slots among its warps, and adds up their results as moe/sum.cu does
 //
 // CTAs are small, so under PDL the second GEMM loads its first weights while the first one runs.
@@ -12,13 +12,14 @@
 #include "hopper/pairs/dot.cuh"
 
 __device__ __forceinline__ void multiply_and_activate(const Problem& problem, u32 stages, u32 warp) {
-  const u32 pair = blockIdx.y, first_n = (blockIdx.x * blockDim.x / 32 + warp) * kWarpRows;
+  const u32 index = blockIdx.x * (blockDim.x / 32) + warp, pair_warps = problem.group.n / kWarpRows;
+  const u32 pair = index / pair_warps, first_n = (index - pair * pair_warps) * kWarpRows;
   const u32 token = pair / problem.routing.top_k;
   if (threadIdx.x == 0) prefetch_to_l2(problem.routing.ids);
   pdl_wait();
   const u32 expert = token < problem.routing.tokens ? problem.routing.expert_of(pair) : kNoExpert;
   // The second GEMM may start only after that wait, as it reads the ids at once. Its loads should not come before ours.
-  if (expert == kNoExpert || first_n >= problem.group.n) return;
+  if (expert == kNoExpert) return;
   WarpDot dot(problem, stages, expert, first_n, token);
   dot.start(false);
   if (EARLY || problem.group.k <= STAGES * kTileK) pdl_launch_dependents();
@@ -68,7 +69,7 @@ __device__ __forceinline__ void multiply_and_sum(const Problem& problem, u32 sta
                 problem.out_type);
 }
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS, 2) hopper_pairs_gemm(const __grid_constant__ Problem problem) {
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) hopper_pairs_gemm(const __grid_constant__ Problem problem) {
   extern __shared__ __align__(16) u8 shared[];
   const u32 warp = warp_index(), stages = shared_address(shared) + warp * WARP_BYTES;
   if constexpr (SUMS)

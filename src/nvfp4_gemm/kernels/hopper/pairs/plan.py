@@ -15,16 +15,13 @@ from nvfp4_gemm.planning.records import (
     type_code,
 )
 from nvfp4_gemm.planning.views import ceil_div
-from nvfp4_gemm.runtime.device import LaunchShape
+from nvfp4_gemm.runtime.device import DeviceFacts, LaunchShape
 
 # The struct in params.cuh.
 HEADER = CStruct("Header", 16, {**ROUTING, "out_type": "I", **EXPERT_STRIDES, **ACTIVATION})
 
-_MAX_THREADS, _MAX_TOP_K, _WARP_BYTES = map(
-    PAIRS[True, "float16"].constant, ("MAX_THREADS", "MAX_TOP_K", "WARP_BYTES")
-)
+_MAX_TOP_K, _WARP_BYTES = map(PAIRS[True, "float16"].constant, ("MAX_TOP_K", "WARP_BYTES"))
 _WARP, _WARP_ROWS = 32, 16
-_FIRST_WARPS = 4
 # Skipping the sort saves the time of reading this much. With far more, the other builds read faster.
 _SAVED_BYTES, _MOST_BYTES = 8_000_000, 100_000_000
 
@@ -40,21 +37,27 @@ def is_faster(problem: Problem) -> bool:
     return is_small and repeats * expert_bytes <= _SAVED_BYTES
 
 
-def plan_launch(problem: Problem, builder: PlanBuilder) -> None:
+def plan_launch(problem: Problem, facts: DeviceFacts, builder: PlanBuilder) -> None:
     (group,), unsorted = problem.groups, problem.unsorted
     assert unsorted is not None and not isinstance(group.a, Quantized)
     tokens, top_k = unsorted.ids.shape
     fields = epilogue_fields(problem) | routing_fields(unsorted.ids, unsorted.experts)
     record = group_fields(group) | prepared_weight_fields(group.b, fields)
     record |= {"activations": group.a.address, "activation_stride": row_stride(group.a.as_stack())}
+    variant = PAIRS[unsorted.weights is not None, group.a.dtype]
+    most_warps = variant.constant("MAX_THREADS") // _WARP
+    # Under PDL a launch is placed wherever there is room. So that it spreads evenly, an SM has room for only
+    # one CTA of the first GEMM, and beside that for only as many of the second as it needs.
     if (weights := unsorted.weights) is None:
-        warps = _FIRST_WARPS
-        grid = ceil_div(group.n, warps * _WARP_ROWS), tokens * top_k, 1
+        all_warps = tokens * top_k * group.n // _WARP_ROWS
+        warps = min(ceil_div(all_warps, facts.sm_count), most_warps)
+        grid, shared_bytes = (ceil_div(all_warps, warps), 1, 1), variant.shared_bytes
     else:
         fields |= {"routing.weights": weights.address, "routing.weight_type": type_code(weights.dtype)}
-        warps = ceil_div(top_k, ceil_div(top_k * _WARP, _MAX_THREADS))
+        warps = ceil_div(top_k, ceil_div(top_k, most_warps))
         grid = group.n // _WARP_ROWS, int(tokens), 1
+        shared_bytes = variant.shared_bytes if grid[0] * tokens <= facts.sm_count else warps * _WARP_BYTES
     parameters = HEADER.pack(fields)
     parameters.append(GROUP.pack(record))
-    shape = LaunchShape(grid, warps * _WARP, warps * _WARP_BYTES, pdl=True)
-    builder.launch(parameters, [(PAIRS[weights is not None, group.a.dtype], shape)])
+    shape = LaunchShape(grid, warps * _WARP, shared_bytes, pdl=True)
+    builder.launch(parameters, [(variant, shape)])
