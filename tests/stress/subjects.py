@@ -16,7 +16,7 @@ from nvfp4_gemm.checking.linear import LINEAR_WAY
 from nvfp4_gemm.checking.placement import Placed, poisoned, poisoned_output
 from nvfp4_gemm.checking.table import PROOF
 from nvfp4_gemm.checking.verdict import fault_in, tensor_core_of, verify
-from nvfp4_gemm.kernels.dispatch import runnable_kernels
+from nvfp4_gemm.kernels.dispatch import forced_builds, runnable_kernels
 from nvfp4_gemm.kernels.moe.variants import ROUTE_BIASED
 from nvfp4_gemm.planning.problem import ATOM_ROWS, Form
 from nvfp4_gemm.runtime.arrays import numpy_dtype
@@ -76,7 +76,8 @@ def subjects_for(device: Device) -> list[Subject]:
         )
         for case in cases
         for dtype, precision, way in ways
-        for kernel in runnable_kernels(facts, dtype, precision)
+        for name in runnable_kernels(facts, dtype, precision)
+        for kernel in (forced_builds(name) if precision == "fp8" else [name])
     ]
     # These split K two ways. A larger cluster would wait for a GPC with room while most SMs are held.
     linears = [
