@@ -21,6 +21,7 @@ def one_small_case(monkeypatch, device):
     monkeypatch.setattr(check, "edge_cases", lambda facts: cases)
     monkeypatch.setattr(check, "layer_cases", list)
     monkeypatch.setattr(check, "linear_cases", list)
+    monkeypatch.setattr(check, "fp8_cases", lambda facts: [])
 
 
 @pytest.fixture

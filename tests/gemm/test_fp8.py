@@ -28,6 +28,7 @@ from nvfp4_gemm.checking.layer_case import FP8_LAYER_WAYS
 from nvfp4_gemm.checking.layer_runner import run_layer_case
 from nvfp4_gemm.checking.products import products_of
 from nvfp4_gemm.checking.verdict import verify
+from nvfp4_gemm.cli import main
 from nvfp4_gemm.execution import plan_cache
 from nvfp4_gemm.gemm import plan as plans
 from nvfp4_gemm.kernels.dispatch import forced_builds
@@ -79,6 +80,15 @@ def test_case(name):
 @pytest.mark.parametrize("name", SLOW_LAYERS)
 def test_layer_case(name, device):
     run_layer_case(LAYERS[name], FP8_LAYER_WAYS[1 - SLOW_LAYERS.index(name) % 2], "hopper", device)
+
+
+@pytest.mark.slow
+def test_the_command_runs_the_cases_where_there_is_fp8(capsys):
+    arguments = "check", "--match", "fp8: one token and one row", "--simulate"
+    assert main([*arguments, "sm_90a"]) == 0
+    output = capsys.readouterr().out
+    assert "portable  does not apply" in output and output.endswith("1 passed, 0 failed.\n")
+    assert main([*arguments, "sm_80"]) == 1
 
 
 def test_only_hopper_is_given_the_cases():
