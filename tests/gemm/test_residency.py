@@ -35,7 +35,7 @@ def test_hopper_decodes_and_multiplies_with_one_cluster_at_a_time(monkeypatch, s
     plan_cache.clear()
     device = Crowded("sm_90a", sm_count=6, seed=seed)
     call = PlacedCall(case, Way(Form.LISTED, False), device)
-    plan = call.plan(kernel="hopper")
+    plan = call.plan(kernel="hopper (wide build)")
     plan_cache.clear()
     for _ in range(2):  # the counters must be back at zero
         call.poison()

@@ -91,10 +91,10 @@ def no_spinning(monkeypatch):
 @pytest.mark.slow
 def test_stream_k_fixups_that_are_abandoned(no_spinning):
     patient, impatient = simulator_for("hopper"), simulator_for("hopper")
-    expected = results("hopper", patient)
+    expected = results("hopper (wide build)", patient)
     no_spinning()
     call = PlacedCall(CASE, RAW, impatient)
-    plan = call.plan(kernel="hopper")
+    plan = call.plan(kernel="hopper (wide build)")
     for _ in range(2):  # the counters must be back at zero
         call.poison()
         plan.run()

@@ -1,7 +1,9 @@
 """Calls that the reference has passed, each with the bits that it gave with the GPU to itself."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -16,7 +18,7 @@ from nvfp4_gemm.checking.linear import LINEAR_WAY
 from nvfp4_gemm.checking.placement import Placed, poisoned, poisoned_output
 from nvfp4_gemm.checking.table import PROOF
 from nvfp4_gemm.checking.verdict import fault_in, tensor_core_of, verify
-from nvfp4_gemm.kernels.dispatch import forced_builds, runnable_kernels
+from nvfp4_gemm.kernels.dispatch import runnable_kernels
 from nvfp4_gemm.kernels.moe.variants import ROUTE_BIASED
 from nvfp4_gemm.planning.problem import ATOM_ROWS, Form
 from nvfp4_gemm.runtime.arrays import numpy_dtype
@@ -28,9 +30,12 @@ _WAYS = (
     ("bfloat16", "exact", Way(Form.COUNTS, is_prepared=False)),
     ("nvfp4", "exact", Way(Form.COUNTS, is_prepared=False)),
     ("bfloat16", "exact", Way(Form.OFFSETS, is_prepared=True)),
+    ("float16", "exact", Way(Form.OFFSETS, is_prepared=False)),
+    ("float16", "exact", Way(Form.COUNTS, is_prepared=True)),
     ("bfloat16", "fp8", Way(Form.OFFSETS, is_prepared=True)),
 )
 _LAYER_WAYS = LayerWay("bfloat16", None), LayerWay("float16", "computed"), LayerWay("bfloat16", None, "fp8")
+_ONE_TOKEN = LayerCase("layer: one token", 1, 4, 8, hidden_size=1104, expert_width=96)
 
 
 class Subject:
@@ -66,7 +71,11 @@ def subjects_for(device: Device) -> list[Subject]:
         layers = [GPU_LAYER_PROOF, LayerCase("layer: few tokens", 9, 2, 8, hidden_size=272, expert_width=96)]
     # Sums that round, kept in float32, show any change in the order of additions.
     gemms = [
-        _gemm(
+        subject
+        for case in cases
+        for dtype, precision, way in ways
+        for kernel in runnable_kernels(facts, dtype, precision)
+        for subject in _gemms(
             replace(
                 case, values="full range", activation_type=dtype, out_type="float32", precision=precision
             ),
@@ -74,10 +83,6 @@ def subjects_for(device: Device) -> list[Subject]:
             kernel,
             device,
         )
-        for case in cases
-        for dtype, precision, way in ways
-        for name in runnable_kernels(facts, dtype, precision)
-        for kernel in (forced_builds(name) if precision == "fp8" else [name])
     ]
     # These split K two ways. A larger cluster would wait for a GPC with room while most SMs are held.
     linears = [
@@ -86,19 +91,19 @@ def subjects_for(device: Device) -> list[Subject]:
         if device.gpu is not None
     ]
     routers = [_router(32 * held, device) for held in ROUTE_BIASED if device.gpu is not None]
-    return (
-        gemms
-        + linears
-        + routers
-        + [subject for case in layers for way in layer_ways for subject in _layers(case, way, device)]
-    )
+    layer_runs = list(itertools.product(layers, layer_ways))
+    if device.gpu is not None:
+        layer_runs += [(_ONE_TOKEN, LayerWay(dtype, None)) for dtype in ("float16", "bfloat16")]
+    return gemms + linears + routers + [subject for run in layer_runs for subject in _layers(*run, device)]
 
 
-def _gemm(case: Case, way: Way, kernel: str, device: Device) -> Subject:
-    name = f"{case.name!r} ({case.activation_type}, {case.precision}, {way}) on {kernel}"
-    call = PlacedCall(case, way, device)
-    plan = call.plan(kernel=kernel)
-    return _verified(name, call, lambda: call.run(kernel=kernel), plan.run)
+def _gemms(case: Case, way: Way, kernel: str, device: Device) -> list[Subject]:
+    name, subjects = f"{case.name!r} ({case.activation_type}, {case.precision}, {way})", []
+    for build in PlacedCall(case, way, device).plans_by_build(kernel):
+        call = PlacedCall(case, way, device)  # each subject needs an output of its own
+        replay = call.plan(kernel=build).run
+        subjects.append(_verified(f"{name} on {build}", call, partial(call.run, kernel=build), replay))
+    return subjects
 
 
 def _linear(case: Case, device: Device) -> Subject:

@@ -12,7 +12,8 @@ from nvfp4_gemm import formats, gemm
 from nvfp4_gemm.checking.case import Case, Way
 from nvfp4_gemm.checking.placement import Placed, poisoned, poisoned_output
 from nvfp4_gemm.checking.products import Matrix, products_of
-from nvfp4_gemm.gemm.plan import Plan
+from nvfp4_gemm.gemm.plan import Plan, variants_of
+from nvfp4_gemm.kernels.dispatch import forced_builds
 from nvfp4_gemm.planning.problem import SCALE_K, Form
 from nvfp4_gemm.runtime.arrays import Array, numpy_dtype
 from nvfp4_gemm.runtime.device import Device
@@ -51,6 +52,15 @@ class PlacedCall:
 
     def plan(self, **keywords: Any) -> Plan:
         return _FUNCTIONS[self.way.form][1](*self.arguments, device=self.device, **self.keywords, **keywords)
+
+    def plans_by_build(self, kernel: str) -> dict[str, Plan]:
+        """Return a plan for each of the kernel's builds that takes this call, by its forced name."""
+        plans: dict[str, Plan] = {}
+        for build in forced_builds(kernel):
+            plan = self.plan(kernel=build)
+            if variants_of(plan) not in map(variants_of, plans.values()):
+                plans[build] = plan
+        return plans
 
     def linear_calls(self, **keywords: Any) -> list[Callable[[], object]]:
         """Return a call of `linear` for each group of the listed form."""

@@ -13,7 +13,7 @@ from nvfp4_gemm.checking.linear import LINEAR_WAY, run_linear_case
 from nvfp4_gemm.checking.table import FP8_PROOF, GPU_PROOFS, PROOF
 from nvfp4_gemm.checking.verdict import MismatchError, verify
 from nvfp4_gemm.execution.first_use import checking_results
-from nvfp4_gemm.kernels.dispatch import KERNELS, forced_builds, refusal
+from nvfp4_gemm.kernels.dispatch import KERNELS, refusal
 from nvfp4_gemm.kernels.linear import SPLIT_K_BUILD, SPLITTING_KERNEL
 from nvfp4_gemm.planning.problem import Form
 from nvfp4_gemm.runtime.device import Device, DeviceFacts
@@ -27,9 +27,9 @@ _SMALL_L2_BYTES = 192 * 1024
 def run_case(case: Case, way: Way, kernel: str, device: Device) -> None:
     """Raise `MismatchError` unless the kernel gets the case right."""
     call = PlacedCall(case, way, device)
-    for turn, build in enumerate(forced_builds(kernel)):
-        with checking_results():
-            plan = call.plan(kernel=build)
+    with checking_results():
+        plans = call.plans_by_build(kernel)
+    for turn, (build, plan) in enumerate(plans.items()):
         for run in range(case.runs):
             if turn or run:
                 call.poison()

@@ -2,6 +2,7 @@
 
 from typing import Any, NoReturn
 
+from nvfp4_gemm.compiler.variant import Variant
 from nvfp4_gemm.execution.binding import BoundPlan
 from nvfp4_gemm.execution.first_use import check_on_first_use
 from nvfp4_gemm.execution.launch import new_results
@@ -52,6 +53,7 @@ class Plan:
         self.staged: tuple[str, ...] = plan.staged
         self.scratch_bytes: int = plan.scratch_bytes
         self._arrays, self._device = arrays, device
+        self._variants = tuple(launch.variant for launch in plan.launches)
         self._owners = (*arrays.owners, *results, *memory)
         self._home_stream = self._last_stream = stream
 
@@ -93,3 +95,8 @@ class Plan:
         if getattr(self, "_last_stream", None) is not getattr(self, "_home_stream", None):
             with self._device.activated():
                 self._device.order(self._last_stream, self._home_stream)
+
+
+def variants_of(plan: Plan) -> tuple[Variant, ...]:
+    """Return what each of the plan's launches runs."""
+    return plan._variants
