@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from moe.layers import assert_right, random_inputs, random_weights
 
 import nvfp4_gemm as nv
 from nvfp4_gemm.checking import Case, Way
@@ -102,3 +103,13 @@ def test_the_wide_build_dequantizes_only_live_rows(form):
     # A larger buffer has larger units, and so other atomics.
     assert stored_bytes((8, 8), 400) < 2 * 16 * 128 + 2 * 16 * 8 + 100
     assert stored_bytes((0, 0), 400) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("sm_count", "ctas"), [(2, 9), (4, 4), (40, 36)])
+def test_a_few_pairs_take_one_cta_for_each_sm_or_else_small_ones(sm_count, ctas):
+    """The first GEMM has 36 warps, and a CTA holds up to 16."""
+    weights, inputs = random_weights(width=48), random_inputs(2, top_k=3)
+    device = nv.Simulator("sm_90a", sm_count=sm_count)
+    assert_right(nv.MoE(*weights, device=device, kernel="hopper (narrow build)")(*inputs), inputs, weights)
+    assert device.launches[-2].total("ctas") == ctas

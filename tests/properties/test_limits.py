@@ -175,6 +175,15 @@ def test_activations_that_are_decoded_or_copied(kernel):
     assert_limit(Boundless(kernel), staged, 2**19 - 64, 64, r"bytes of scratch.*under 2\^40")
 
 
+def test_rows_of_fp8_activations():
+    def call(device, rows):
+        sizes = 2**30, rows - 2**30
+        a, out = ([device.array("float16", m, width) for m in sizes] for width in (16, 1))
+        nv.grouped_gemm(a, [device.packed(1, 16)] * 2, out=out, precision="fp8")
+
+    assert_limit(Boundless("hopper"), call, LARGEST, 1, r"in FP8 they may have 2\^31 - 1")
+
+
 OTHER_LIMITS = {
     "ids": (lambda device, size: layer_call(device, size, 8), 2**28 - 1, 1, r"2\^31 - 1 ids"),
     "top_k": (lambda device, size: layer_call(device, 1, size), LARGEST, 1, r"2\^31 - 1 ids"),

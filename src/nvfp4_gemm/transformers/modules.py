@@ -8,9 +8,9 @@ from transformers.models.llama4.modeling_llama4 import Llama4TextMoe
 
 import nvfp4_gemm as nv
 from nvfp4_gemm.torch import Experts, Linear
+from nvfp4_gemm.torch.hardware import multiplies_fp4
 from nvfp4_gemm.transformers.placement import Place, is_llama4, layout_of, read_experts, read_linear
 
-_FP4_KERNELS = ("blackwell_1cta", "blackwell_rtx")
 # Values of gate and up, from where the functions differ most to beyond any family's limits.
 _PROBES = np.array([-50, -12, -6, -3, -2, -1, -0.5, -0.1, 0.2, 0.7, 1.5, 3, 6, 9, 15, 50], np.float32)
 
@@ -28,7 +28,7 @@ class Replacer:
     ) -> None:
         self._dtype, self._reading, self._options = dtype, reading, {**options, "device": device}
         is_exact = options["precision"] == "exact"
-        if quantize_activations is None and not (is_exact and _multiplies_fp4(device, options["kernel"])):
+        if quantize_activations is None and not (is_exact and multiplies_fp4(device, options["kernel"])):
             quantize_activations = False
         self._mode = quantize_activations
 
@@ -63,13 +63,6 @@ class RoutingLlama4TextMoe(Llama4TextMoe):
         scores, logits = self.router(x)
         weights, ids = scores.topk(self.top_k)
         return self.shared_expert(x) + self.experts(x, ids, weights), logits
-
-
-def _multiplies_fp4(device: Any, kernel: str | None) -> bool:
-    """Whether FP4 tensor cores would do the work. Other kernels only expand quantized activations again."""
-    q = nv.quantize(np.ones((1, 16), np.float32))
-    is_allowed = kernel is None or str(kernel).startswith("blackwell")
-    return is_allowed and any(nv.supports(name, q, q, device=device) for name in _FP4_KERNELS)
 
 
 def _check_activation(place: Place, activation: nv.Activation) -> None:

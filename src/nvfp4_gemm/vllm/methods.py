@@ -3,7 +3,6 @@
 import itertools
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from vllm import envs
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
@@ -11,8 +10,9 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_loader_v2_supported_method
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 
-from nvfp4_gemm import Activation, MoE, NVFP4Tensor, supports
+from nvfp4_gemm import Activation, MoE, NVFP4Tensor
 from nvfp4_gemm.torch import Experts, Linear
+from nvfp4_gemm.torch.hardware import multiplies_fp4
 
 _E4M3_NAN = 0x7F
 
@@ -59,7 +59,7 @@ class ExpertsMethod(FusedMoEMethodBase):
         super().__init__(stock.moe)
         self._stock, self._format, self._device = stock, stored_as, device
         self._precision = precision
-        self._quantizes = is_w4a4 and precision == "exact" and _has_fp4_tensor_cores(device)
+        self._quantizes = is_w4a4 and precision == "exact" and multiplies_fp4(device)
 
     def create_weights(self, layer: torch.nn.Module, *arguments: Any, **keywords: Any) -> None:
         self._stock.create_weights(layer, *arguments, **keywords)
@@ -135,7 +135,7 @@ class LinearMethod(LinearMethodBase):
     def __init__(self, stock: Any, stored_as: Format, is_w4a4: bool, device: Any, precision: str) -> None:
         self._stock, self._format, self._device = stock, stored_as, device
         self._precision = precision
-        self._quantizes = is_w4a4 and precision == "exact" and _has_fp4_tensor_cores(device)
+        self._quantizes = is_w4a4 and precision == "exact" and multiplies_fp4(device)
 
     def create_weights(self, layer: torch.nn.Module, *arguments: Any, **keywords: Any) -> None:
         with skip_checkpoint_backend_selection():
@@ -184,14 +184,6 @@ class LinearMethod(LinearMethodBase):
             linears.append(linear)
             start = stop
         return linears
-
-
-def _has_fp4_tensor_cores(device: Any) -> bool:
-    """Without them, quantizing the activations would cost accuracy and gain nothing."""
-    block = NVFP4Tensor(np.zeros((1, 8), np.uint8), np.zeros((1, 1), np.uint8), scale_layout="rows")
-    return any(
-        supports(kernel, block, block, device=device) for kernel in ("blackwell_1cta", "blackwell_rtx")
-    )
 
 
 def _refuse_reloading(layer: torch.nn.Module) -> None:

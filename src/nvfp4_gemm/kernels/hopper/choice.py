@@ -15,7 +15,7 @@ from nvfp4_gemm.runtime.device import DeviceFacts
 
 
 class Build(NamedTuple):
-    """An SM's times in microseconds, fitted to measurements. A block is 128 x 256 weights."""
+    """An SM's times in microseconds, fitted to measurements on an H200. A block is 128 x 256 weights."""
 
     block_m: int
     block_n: int  # the weight rows that one SM takes
@@ -82,9 +82,8 @@ def time_of(name: str, all_groups: list[Groups], problem: Problem, facts: Device
     work = moved = values = longest = 0.0
     for count, tokens, n, k in all_groups:
         passes: float = math.ceil(tokens / build.block_m)
-        if (
-            problem.form != Form.LISTED
-        ):  # Sizes that scatter about their mean leave some last tiles nearly empty.
+        if problem.form != Form.LISTED:
+            # Sizes that scatter about their mean leave some last tiles nearly empty.
             passes = math.hypot(1, tokens / build.block_m)
         width = tokens / passes
         rows = k / BLOCK_K * (build.block + width * per_token) + build.ends + width * build.ends_per_token

@@ -1,5 +1,6 @@
-// A warp's unit of the work of dequantizing NVFP4 activations into scratch memory. The units and the output's layout are
-// those of activation_dequantizer.cuh, but k is in the order of token_blocks.cuh, and is padded to pairs of k-tiles.
+// A warp's unit of the work of dequantizing NVFP4 activations into scratch memory. The units and the output's layout
+// are those of activation_dequantizer.cuh, but k is in the order of token_blocks.cuh, and is padded to pairs of
+// k-tiles.
 #pragma once
 #include "hopper/params.cuh"
 #include "hopper/token_blocks.cuh"
@@ -14,7 +15,8 @@ class DequantUnit {
     TokenBlocks pairs[kKTiles / 2];
   };
 
-  // That reads the table but no operand, so it may come before the PDL wait. `bounce` is `kBounceBytes` of shared memory.
+  // This reads the table but no operand, so it may come before the PDL wait.
+  // `bounce` is `kBounceBytes` of shared memory.
   __device__ __forceinline__ DequantUnit(const Problem& problem, u32 unit, u32 bounce)
       : DequantUnit(problem, problem.record(find_group(problem, unit)), unit, bounce) {}
 

@@ -36,7 +36,8 @@ struct Results {
       const uint2 scales = FP8 ? ld_shared_v2(row_scales + (first + four) * 2 * sizeof(float)) : uint2{};
 #pragma unroll
       for (u32 i = 0; i < 4; ++i) {
-        const float factor = FP8 ? __fmul_rn(__uint_as_float(i % 2 ? scales.y : scales.x), factors[i / 2]) : factors[i / 2];
+        const float factor =
+            FP8 ? __fmul_rn(__uint_as_float(i % 2 ? scales.y : scales.x), factors[i / 2]) : factors[i / 2];
         values[four + i] = scale_and_bias(values[four + i], factor, biases[i / 2]);
       }
     }

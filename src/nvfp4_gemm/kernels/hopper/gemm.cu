@@ -2,7 +2,8 @@
 //
 // A cluster's tile is 256 weight rows by up to 256 tokens. With swap-AB, the weights are wgmma's A operand, and are
 // dequantized on their way into registers. The 16-bit activations are its B operand, in shared memory.
-// In FP8 the same pipelines carry E4M3 (precision.cuh). For smaller groups, see hopper/medium/gemm.cu and hopper/narrow/gemm.cu.
+// In FP8 the same pipelines carry E4M3 (precision.cuh). For smaller groups, see hopper/medium/gemm.cu and
+// hopper/narrow/gemm.cu.
 //
 //   warps  role
 //   0      schedules tiles for the cluster (first CTA only)
@@ -39,7 +40,7 @@
 //
 // Macros: PREPARED (weights in the repacked layout, not raw), NVFP4, BFLOAT16 or FP8 (activations), CTAS,
 // THREADS, MATH_WARPS, BLOCK_M_STEP, MIN_BLOCK_M, MAX_BLOCK_M, BOX_TOKENS, DEQUANT_UNIT_TOKENS, DEQUANT_BATCH_K_TILES,
-// SHARED_BYTES, TABLE_BYTES.
+// PREFETCHED_K_TILES, SHARED_BYTES, TABLE_BYTES.
 #include "hopper/epilogue.cuh"
 #include "hopper/mainloop.cuh"
 #include "hopper/prefetch.cuh"
@@ -126,7 +127,7 @@ extern "C" __global__ void __launch_bounds__(HopperPolicy::kThreads, 1) __cluste
   // reason schedule_tiles, coordinate and dequantize_own_share each contain one.
   cluster_arrive_relaxed();
   if (warp == 2) prefetch_activations(problem);
-  if (warp == 1 && problem.schedule_offset && PREFETCHED_K_TILES && elect_one()) prefetch_weights(problem);
+  if (warp == 1 && problem.schedule_offset && elect_one()) prefetch_weights(problem);
   __syncwarp();
   // Under PDL, sizes that travel in the parameters are scheduled while the previous kernel is still running.
   wait_for_sizes(problem);

@@ -1,5 +1,5 @@
-// A schedule that the host has worked out, for a short list of groups. It is the one that scheduler.cuh would find, but
-// that takes a warp over two microseconds, during which the whole CTA waits. hopper/schedule.py packs these structs.
+// A schedule that the host has worked out, for a short list of groups. scheduler.cuh would find much the same one, but
+// would take over two microseconds, during which the whole CTA waits. hopper/schedule.py packs these structs.
 #pragma once
 #include "hopper/storage.cuh"
 

@@ -9,7 +9,8 @@ class LiveUnits {
  public:
   u32 first = 0, end;
 
-  __device__ __forceinline__ explicit LiveUnits(const Problem& problem) : end(problem.dequant_units), problem_(problem) {
+  __device__ __forceinline__ explicit LiveUnits(const Problem& problem)
+      : end(problem.dequant_units), problem_(problem) {
     if (problem.form == kListed) return;
     const auto [lowest, highest] = live_rows(problem);
     if (lowest == highest) {

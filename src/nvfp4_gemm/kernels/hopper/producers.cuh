@@ -109,8 +109,8 @@ __device__ __forceinline__ void load_activations(const Problem& problem, Storage
     // The k-tiles of dequantized activations lie one below the other, in a single matrix.
     const u32 own_matrix = problem.matrix(tile.group), matrix = NVFP4 ? 0 : own_matrix;
     const u32 rows_per_k_tile = NVFP4 ? record.tokens : 0;
-    const u32 first_map_row =
-        tile.first_token + record.first_dequantized_row + own_matrix * rows_per_k_tile * round_up(tile.k_tiles(), kLoadKTiles);
+    const u32 first_map_row = tile.first_token + record.first_dequantized_row +
+                              own_matrix * rows_per_k_tile * round_up(tile.k_tiles(), kLoadKTiles);
     if (tile.first_k_tile < tile.end_k_tile) {
       if (problem.table)
         acquire_tensor_map(map);

@@ -1,8 +1,9 @@
 // The static tile scheduler of the narrow and medium builds. It numbers tiles by group, then along N, then along M, and
 // CTAs take them round-robin. So tiles that share weights run at the same time, and find them in L2.
 //
-// It needs none of scheduler.cuh's estimates, and so starts sooner. A warp looks at a window of 32 groups at a time, and
-// the windows form up to 32 equal runs. The CTA first counts each run's tiles, so that a search can skip whole runs.
+// It needs none of scheduler.cuh's estimates, and so starts sooner. A warp looks at a window of 32 groups at a time,
+// and the windows form up to 32 equal runs. The CTA first counts each run's tiles, so that a search can skip whole
+// runs.
 #pragma once
 #include "problem.cuh"
 #include "warp_scan.cuh"

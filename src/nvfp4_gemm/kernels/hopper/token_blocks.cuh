@@ -18,7 +18,8 @@ struct TokenBlocks {
     const u32 scale = repeat_half<0>(Float16Dequantizer::packed_scales(blocks[block].z));
 #pragma unroll
     for (u32 half = 0; half < 2; ++half)
-      stmatrix_x4(address_of(4 * half + lane_index() / 8), restore_float16(values(half ? blocks[block].y : blocks[block].x), scale));
+      stmatrix_x4(address_of(4 * half + lane_index() / 8),
+                  restore_float16(values(half ? blocks[block].y : blocks[block].x), scale));
   }
 
  private:

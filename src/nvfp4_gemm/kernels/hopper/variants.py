@@ -24,6 +24,7 @@ def _build(
         ("sm_90a",),
         tuple((defines | sizes).items()),
         shared_bytes,
+        runs_beside_gemm=folder == "hopper/pairs",
         ptxas_level=ptxas_level,
     )
 
@@ -82,6 +83,7 @@ NARROW = {
 }
 
 # These are known by whether they are a layer's second GEMM, which adds up each token's results.
+# The first takes over half of an SM's shared memory, and one CTA of the second fits in the rest.
 _PAIR_STAGES, _PAIR_STAGE_BYTES = 8, 704
 PAIRS = {
     (sums, activation_type): _build(
@@ -94,7 +96,6 @@ PAIRS = {
         MAX_TOP_K=32,
         STAGES=_PAIR_STAGES,
         WARP_BYTES=_PAIR_STAGES * _PAIR_STAGE_BYTES,
-        EARLY=0,
     )
     for sums in (False, True)
     for activation_type in _HALF_TYPES

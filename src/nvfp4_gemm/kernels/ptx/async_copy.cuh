@@ -18,7 +18,8 @@ __device__ __forceinline__ void cp_async_16_zfill(u32 destination, u64 source, b
 // ISA: cp.async, #data-movement-and-conversion-instructions-cp-async
 __device__ __forceinline__ void cp_async_16_zfill_if(bool copies, u32 destination, u64 source, bool reads) {
   asm volatile(
-      "{ .reg .pred p, q; setp.ne.u32 q, %0, 0; setp.eq.u32 p, %3, 0; @q cp.async.cg.shared.global.L2::128B [%1], [%2], 16, p; }"
+      "{ .reg .pred p, q; setp.ne.u32 q, %0, 0; setp.eq.u32 p, %3, 0; "
+      "@q cp.async.cg.shared.global.L2::128B [%1], [%2], 16, p; }"
       :
       : "r"(u32(copies)), "r"(destination), "l"(source), "r"(u32(reads))
       : "memory");

@@ -83,7 +83,7 @@ __device__ __forceinline__ void ld_shared_v4_if(bool loads, u32 address, uint4& 
                : "memory");
 }
 
-// Loads two words and a byte, or else returns zeros. The loads are predicated, because an `if` would compile to a branch.
+// Loads two words and a byte, or else returns zeros. It uses predicates, as an `if` would compile to a branch.
 // ISA: ld, #data-movement-and-conversion-instructions-ld
 __device__ __forceinline__ uint3 ld_global_block_if(bool loads, u64 words, u64 byte) {
   uint3 loaded{};

@@ -16,8 +16,8 @@ __device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
 }
 
-// Returns the low word of a shared-memory descriptor. Adding 2 to it advances by one step. The high word is constant: rows
-// have 128 bytes in TMA's 128-byte swizzle (bit 62), and every eight rows take 1024 bytes (bits 32 to 45).
+// Returns the low word of a shared-memory descriptor. Adding 2 to it advances by one step. The high word is constant:
+// rows have 128 bytes in TMA's 128-byte swizzle (bit 62), and every eight rows take 1024 bytes (bits 32 to 45).
 // ISA: Matrix Descriptor Format, #asynchronous-warpgroup-level-matrix-shared-memory-layout-matrix-descriptor
 __device__ __forceinline__ u32 smem_descriptor(u32 address) { return (address & 0x3FFFF) >> 4; }
 

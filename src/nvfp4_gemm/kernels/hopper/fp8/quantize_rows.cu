@@ -25,7 +25,8 @@ class Span {
     __syncwarp();
 #pragma unroll
     for (u32 i = 0, vec = lane_index(); i < kSpanVecs / 32; ++i, vec += 32)
-      if (vec < vecs_) cp_async_16_zfill(shared_address(buffer_ + vec), source + 16 * vec, i32(vec * kVecValues) < k_left);
+      if (vec < vecs_)
+        cp_async_16_zfill(shared_address(buffer_ + vec), source + 16 * vec, i32(vec * kVecValues) < k_left);
     cp_async_commit();
     cp_async_wait<0>();
     __syncwarp();
@@ -90,8 +91,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const u32 row = unit - record.first_unit, matrix = problem.form == kCounts ? row / record.tokens : 0;
     const u32 token = row - matrix * record.tokens;
     if (token >= (problem.form == kCounts ? problem.size(matrix, record.tokens) : record.tokens)) continue;
-    const u64 source = record.activations + problem.expert_strides.activations * matrix +
-                       record.activation_stride * (problem.source_rows ? global_pointer<u32>(problem.source_rows)[token] : token);
+    const u64 source =
+        record.activations + problem.expert_strides.activations * matrix +
+        record.activation_stride * (problem.source_rows ? global_pointer<u32>(problem.source_rows)[token] : token);
     const auto load = [&](u32 first_k) { span.load(source + 2 * u64(first_k), record.k - first_k); };
 
     // The warp's first span stays in shared memory, and any others are read twice.
@@ -112,7 +114,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       for (const u32 each : warp_amax) bits = max(bits, each);
     }
     const u32 exponent = scale_exponent(bits);
-    if (member == 0 && lane_index() == 0) global_pointer<u32>(record.activation_scales)[row] = bits < 0x7F800000 ? exponent << 23 : 0x7FFFFFFF;
+    if (member == 0 && lane_index() == 0)
+      global_pointer<u32>(record.activation_scales)[row] = bits < 0x7F800000 ? exponent << 23 : 0x7FFFFFFF;
 
     uint4* out = global_pointer<uint4>(record.out + u64(row) * round_up(record.k, 128));
 #pragma unroll 1

@@ -1,7 +1,8 @@
 // Rounds prepared weights to E4M3 on their way into registers: each is its code times its scale, over `kFp8Rescale`.
 //
 // A table has the eight rounded magnitudes of every scale, and `prmt` picks four of them at once. So a lane takes whole
-// blocks of 16 values, which share an entry. fp8/quantize_rows.cu writes the activations in the order of k that results.
+// blocks of 16 values, which share an entry. fp8/quantize_rows.cu writes the activations in the order of k that
+// results.
 #pragma once
 #include "hopper/lane_blocks.cuh"
 
@@ -32,7 +33,8 @@ class Fp8WeightStage {
       const uint4 words{blocks.word(block, 0), blocks.word(block, 1), blocks.word(block, 2), blocks.word(block, 3)};
       const uint2 upper = magnitudes(blocks.scales.x, block), lower = magnitudes(blocks.scales.y, block);
       const uint2 low{__byte_perm(words.x, words.z, 0x6420), __byte_perm(words.y, words.w, 0x6420)};
-      const uint2 high{__byte_perm(words.x << 2, words.z << 2, 0x7531), __byte_perm(words.y << 2, words.w << 2, 0x7531)};
+      const uint2 high{__byte_perm(words.x << 2, words.z << 2, 0x7531),
+                       __byte_perm(words.y << 2, words.w << 2, 0x7531)};
       const uint2 signs{__byte_perm(words.x, words.y, 0x7351), __byte_perm(words.z, words.w, 0x7351)};
       const auto field = [&](uint2 bytes, u32 magnitude_bit, u32 sign_bit, uint2 entry) -> uint2 {
         const u32 picks = (bytes.x >> magnitude_bit & 0x07070707u) | (bytes.y << (4 - magnitude_bit) & 0x70707070u);

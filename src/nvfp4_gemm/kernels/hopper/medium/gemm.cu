@@ -18,8 +18,8 @@
 //   full[s]        33: warp 16 + s, one lane before and all after; the bytes  warps 0-15
 //   empty[s]       512: the lanes of warps 0-15                               warp 16 + s
 //
-// Macros: PREPARED (always 1), NVFP4, BFLOAT16 or FP8 (activations), THREADS, BLOCK_N, MAX_BLOCK_M, TILE_COST, SHARED_BYTES,
-// TABLE_BYTES.
+// Macros: PREPARED (always 1), NVFP4, BFLOAT16 or FP8 (activations), THREADS, BLOCK_N, MAX_BLOCK_M, TILE_COST,
+// SHARED_BYTES, TABLE_BYTES.
 #include "hopper/medium/mainloop.cuh"
 #include "hopper/medium/producer.cuh"
 

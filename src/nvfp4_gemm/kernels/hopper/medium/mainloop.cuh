@@ -7,7 +7,9 @@
 class Mainloop {
  public:
   __device__ __forceinline__ Mainloop(Storage& storage, u32 warp)
-      : storage_(storage), warp_(warp), weights_(weights_at(shared_address(storage.stages), threadIdx.x % (2 * kAtomRows), storage)) {}
+      : storage_(storage),
+        warp_(warp),
+        weights_(weights_at(shared_address(storage.stages), threadIdx.x % (2 * kAtomRows), storage)) {}
 
   __device__ __forceinline__ void run(const Problem& problem) {
     for (;;) {
@@ -65,7 +67,7 @@ class Mainloop {
       multiply<kFirst + kCount / 2, kCount - kCount / 2>(parts, k_tiles);
   }
 
-  // A warpgroup waits for each four MMAs, and the other three fill the gap. It keeps the tile's last stage.
+  // A warpgroup waits after every four MMAs, while the other warpgroups multiply. This keeps the tile's last stage.
   template <u32 kBlockM>
   __device__ __forceinline__ void multiply(u32 k_tiles) {
     constexpr StageLayout kLayout{kBlockM};

@@ -14,8 +14,8 @@ class TileLoader {
   // One thread calls it.
   __device__ __forceinline__ void copy_weights(u32 first, u32 end, u32 full) const {
     const u32 bytes = (end - first) * kRepackedTileBytes, atoms = ceil_div(tile_.end_n - tile_.first_n, kAtomRows);
-    // Weights may be read two k-tiles at a time. Past K the tokens are zeros, and the last weights are loaded again for them, as
-    // stale bytes might be NaN.
+    // Weights may be read two k-tiles at a time. Past K the tokens are zeros, and the last weights are loaded again for
+    // them, as stale bytes might be NaN.
     const u32 padding = (end - first) % kLoadKTiles * kRepackedTileBytes;
     mbarrier_arrive_expect_tx(full, atoms * (bytes + padding));
     if (bytes == 0) return;
@@ -90,7 +90,8 @@ class TileLoader {
 #pragma unroll
       for (u32 i = 0; i < kKTilesPerBlock; ++i)
         if (first + i / 2 * 2 < end)
-          current[i / 2].store(i % 2, [&](u32 word) { return row + i * layout_.token_tile_bytes() + (word ^ lane_index() % 8) * 16; });
+          current[i / 2].store(
+              i % 2, [&](u32 word) { return row + i * layout_.token_tile_bytes() + (word ^ lane_index() % 8) * 16; });
     }
   }
 
@@ -124,7 +125,8 @@ __device__ __forceinline__ void produce_stages(const Problem& problem, Storage& 
 #if FP8
 #pragma unroll
         for (u32 token = lane_index(); token < MAX_BLOCK_M; token += 32)
-          storage.row_scales[stage][token] = problem.row_scales(tile.group)[tile.first_token + min(token, tile.tokens - 1)];
+          storage.row_scales[stage][token] =
+              problem.row_scales(tile.group)[tile.first_token + min(token, tile.tokens - 1)];
 #endif
       }
       if (turn == 0 && lane_index() == 0) storage.infos[stage] = {tile.tokens, tile.first_n, tile.end_n, k_tiles};

@@ -14,7 +14,8 @@ struct Tile {
 // From the most tokens by 256 rows down to 16 by 128. Smaller tiles cost more in all, but keep more SMs busy.
 constexpr u32 kShapes = 6, kOnePartShape = 4;
 __device__ constexpr TileShape tile_shape(u32 index) {
-  return {index ? kPartTokens * (index < kOnePartShape ? 5 - index : 1) : MAX_BLOCK_M, index <= kOnePartShape ? 8u : 7u};
+  return {index ? kPartTokens * (index < kOnePartShape ? 5 - index : 1) : MAX_BLOCK_M,
+          index <= kOnePartShape ? 8u : 7u};
 }
 static_assert(MAX_BLOCK_M == tile_shape(0).block_m && BLOCK_N == 1 << tile_shape(0).n_shift);
 

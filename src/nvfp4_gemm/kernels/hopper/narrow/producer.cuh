@@ -13,7 +13,8 @@ class TileLoader {
     const ExpertStrides& strides = problem.expert_strides;
     const u32 expert = problem.expert(tile.group), matrix = problem.matrix(tile.group);
     const u64 first_atom = u64(tile.first_n / kAtomRows) * ceil_div(tile.k, kTileK);
-    stream_ = PREPARED ? record.weights + strides.weights * expert : record.weight_scales + strides.weight_scales * expert;
+    stream_ =
+        PREPARED ? record.weights + strides.weights * expert : record.weight_scales + strides.weight_scales * expert;
     stream_ += first_atom * kStreamedBytes;
     map_ = problem.maps() + record.weight_map;
     expert_ = expert;

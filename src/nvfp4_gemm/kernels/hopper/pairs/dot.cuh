@@ -46,8 +46,8 @@ class WarpDot {
     }
   }
 
-  // Lane 4 g gets the results of rows g and g + 8 in `x` and `z`. Once all its loads are issued, it lets the next kernel
-  // start on its own.
+  // Lane 4 g gets the results of rows g and g + 8 in `x` and `z`. With its last load, the first GEMM lets the
+  // second start, unless K is so short that it already has.
   __device__ __forceinline__ float4 finish() {
     float4 sums{};
     cp_async_wait<STAGES - 1>();

@@ -1,12 +1,12 @@
-// The two GEMMs of a MoE layer with a few pairs of a token and an expert, on sm_90a. Such a layer takes microseconds, so
-// it has no sort, no gather and no scheduler: each warp multiplies 16 weight rows of one pair. mma.sync adds the same
-// products in the same order as the other builds do, so the results have the same bits.
+// The two GEMMs of a MoE layer with a few pairs of a token and an expert, on sm_90a. Such a layer takes microseconds,
+// so it has no sort, no gather and no scheduler: each warp multiplies 16 weight rows of one pair. mma.sync adds the
+// same products in the same order as the other builds do, so the results have the same bits.
 //
 //   SUMS  grid                    a CTA
-//   0     about one for each SM   takes 16 rows of a pair for each warp, applies the activation, and writes them to h
-//   1     16 columns x tokens     shares the token's slots among its warps, and adds up their results as moe/sum.cu does
+//   0     pairs x rows, in turn   takes 16 rows of a pair for each warp, applies the activation, and writes them to h
+//   1     16 columns x tokens     shares the token's slots among its warps, and adds up their results like moe/sum.cu
 //
-// CTAs are small, so under PDL the second GEMM loads its first weights while the first one runs.
+// A CTA of each GEMM fits on one SM, so under PDL the second loads its first weights while the first one runs.
 //
 // Macros: SUMS, PREPARED (always 1), BFLOAT16 (activations), MAX_THREADS, MAX_TOP_K, STAGES, WARP_BYTES.
 #include "hopper/pairs/dot.cuh"
@@ -18,11 +18,11 @@ __device__ __forceinline__ void multiply_and_activate(const Problem& problem, u3
   if (threadIdx.x == 0) prefetch_to_l2(problem.routing.ids);
   pdl_wait();
   const u32 expert = token < problem.routing.tokens ? problem.routing.expert_of(pair) : kNoExpert;
-  // The second GEMM may start only after that wait, as it reads the ids at once. Its loads should not come before ours.
   if (expert == kNoExpert) return;
   WarpDot dot(problem, stages, expert, first_n, token);
   dot.start(false);
-  if (EARLY || problem.group.k <= STAGES * kTileK) pdl_launch_dependents();
+  // The second GEMM reads the ids at once, so it may not start before the PDL wait. Its loads should follow ours.
+  if (problem.group.k <= STAGES * kTileK) pdl_launch_dependents();
   const WarpEpilogue epilogue(load_destination(problem, expert, pair), problem.activation, problem.out_type, first_n,
                               problem.group.n, stages);
   Part acc{dot.finish()};
@@ -69,7 +69,8 @@ __device__ __forceinline__ void multiply_and_sum(const Problem& problem, u32 sta
                 problem.out_type);
 }
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) hopper_pairs_gemm(const __grid_constant__ Problem problem) {
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
+    hopper_pairs_gemm(const __grid_constant__ Problem problem) {
   extern __shared__ __align__(16) u8 shared[];
   const u32 warp = warp_index(), stages = shared_address(shared) + warp * WARP_BYTES;
   if constexpr (SUMS)

@@ -1,5 +1,7 @@
 """Plans the two GEMMs of a layer with a few pairs, and says when they are faster than sorting."""
 
+import math
+
 from nvfp4_gemm.kernels.hopper.variants import PAIRS
 from nvfp4_gemm.kernels.layout.operands import prepared_weight_fields, row_stride
 from nvfp4_gemm.planning.launch_plan import CStruct, PlanBuilder
@@ -22,6 +24,7 @@ HEADER = CStruct("Header", 16, {**ROUTING, "out_type": "I", **EXPERT_STRIDES, **
 
 _MAX_TOP_K, _WARP_BYTES = map(PAIRS[True, "float16"].constant, ("MAX_TOP_K", "WARP_BYTES"))
 _WARP, _WARP_ROWS = 32, 16
+_PACKED_WARPS = 4
 # Skipping the sort saves the time of reading this much. With far more, the other builds read faster.
 _SAVED_BYTES, _MOST_BYTES = 8_000_000, 100_000_000
 
@@ -46,17 +49,19 @@ def plan_launch(problem: Problem, facts: DeviceFacts, builder: PlanBuilder) -> N
     record |= {"activations": group.a.address, "activation_stride": row_stride(group.a.as_stack())}
     variant = PAIRS[unsorted.weights is not None, group.a.dtype]
     most_warps = variant.constant("MAX_THREADS") // _WARP
-    # Under PDL a launch is placed wherever there is room. So that it spreads evenly, an SM has room for only
-    # one CTA of the first GEMM, and beside that for only as many of the second as it needs.
+    # Under PDL a launch is placed wherever there is room. A grid of at most one CTA for each SM asks for more
+    # shared memory than it needs, so that it spreads evenly. A larger grid is packed as tightly as it can be.
     if (weights := unsorted.weights) is None:
         all_warps = tokens * top_k * group.n // _WARP_ROWS
-        warps = min(ceil_div(all_warps, facts.sm_count), most_warps)
-        grid, shared_bytes = (ceil_div(all_warps, warps), 1, 1), variant.shared_bytes
+        warps = ceil_div(all_warps, facts.sm_count)
+        if warps > most_warps:
+            warps = _PACKED_WARPS
+        grid = ceil_div(all_warps, warps), 1, 1
     else:
         fields |= {"routing.weights": weights.address, "routing.weight_type": type_code(weights.dtype)}
         warps = ceil_div(top_k, ceil_div(top_k, most_warps))
         grid = group.n // _WARP_ROWS, int(tokens), 1
-        shared_bytes = variant.shared_bytes if grid[0] * tokens <= facts.sm_count else warps * _WARP_BYTES
+    shared_bytes = variant.shared_bytes if math.prod(grid) <= facts.sm_count else warps * _WARP_BYTES
     parameters = HEADER.pack(fields)
     parameters.append(GROUP.pack(record))
     shape = LaunchShape(grid, warps * _WARP, shared_bytes, pdl=True)
