@@ -183,7 +183,7 @@ def test_after_warming_up_no_count_loads_or_checks_anything(architecture, mode, 
         address = device.allocate(0).address
         return Array(address, dtype, item_bytes, shape, row_major_strides(shape, item_bytes), device, None)
 
-    for tokens in (1, 9, 100, 200, 1000, 10**4, 10**5):
+    for tokens in (1, 9, 100, 200, 400, 1000, 10**4, 10**5):
         x, out = (new("bfloat16", 2, tokens, 1024) for _ in range(2))
         layer(x, new("int64", 8, tokens, 4), new("float32", 4, tokens, 4), out=out)
     assert device.loaded == warmed - {"rearrange"} and len(checks) == checked > 0
