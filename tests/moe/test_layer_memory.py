@@ -29,6 +29,7 @@ from nvfp4_gemm.kernels.moe import route as moe_route
 from nvfp4_gemm.kernels.moe import variants
 from nvfp4_gemm.moe import weights as copying
 from nvfp4_gemm.planning.buckets import bucket_of
+from nvfp4_gemm.runtime.arrays import Array, row_major_strides
 from nvfp4_gemm.runtime.device import Buffer
 
 WEIGHTS = random_weights()
@@ -190,3 +191,30 @@ def test_scratch_follows_the_formula(architecture, mode):
 def test_the_host_and_the_kernels_agree_on_structs(variant, record, more):
     conditions = [*layout_of(record), f"sizeof({record.name}) == {record.nbytes}", *more]
     assert compile_assertions(variant, None, conditions).cubin
+
+
+@pytest.mark.parametrize(
+    "tokens, expected",
+    [
+        (1, "hopper_pairs_gemm hopper_pairs_gemm"),
+        (32, "sort gather hopper_narrow_gemm hopper_narrow_gemm sum"),
+        (512, "sort hopper_medium_gemm hopper_medium_gemm sum"),
+        (4096, "sort gather hopper_gemm hopper_gemm sum"),
+    ],
+)
+def test_the_launches_of_a_qwen3_layer_on_hopper(tokens, expected):
+    device = Idle("sm_90a")
+
+    def new(dtype, item_bytes, *shape):
+        address = device.allocate(0).address
+        return Array(address, dtype, item_bytes, shape, row_major_strides(shape, item_bytes), device, None)
+
+    def stack(n, k):
+        data, scales = new("uint8", 1, 128, n, k // 2), new("uint8", 1, 128, n * k // 16)
+        return nv.NVFP4Tensor(data, scales, scale_layout="blocked")
+
+    layer = nv.MoE(stack(768, 2048), stack(768, 2048), stack(2048, 768))
+    x, out = (new("bfloat16", 2, tokens, 2048) for _ in range(2))
+    device.entries.clear()
+    layer(x, new("int32", 4, tokens, 8), new("float32", 4, tokens, 8), out=out)
+    assert [entry.removeprefix("moe_") for entry in device.entries] == expected.split()

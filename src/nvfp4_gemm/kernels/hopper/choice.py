@@ -94,5 +94,9 @@ def time_of(name: str, all_groups: list[Groups], problem: Problem, facts: Device
     multiplying = work / facts.sm_count + build.last_wave * longest
     reading = (moved + values * (9 / 16 if is_nvfp4 else 2)) / BYTES_PER_MICROSECOND
     # The wide build first writes NVFP4 activations to scratch memory as float16.
-    dequantizing = values * (9 / 16 + 2) / BYTES_PER_MICROSECOND if is_nvfp4 and name == "wide" else 0
-    return build.start + dequantizing + max(multiplying, reading) + 0.15 * min(multiplying, reading)
+    copied = values * (9 / 16 + 2) if is_nvfp4 and name == "wide" else 0
+    # In a layer, only the medium build saves the pass that gathers the rows.
+    if problem.unsorted is not None and name != "medium":
+        copied += values * (2 + 2)
+    overlapped = max(multiplying, reading) + 0.15 * min(multiplying, reading)
+    return build.start + copied / BYTES_PER_MICROSECOND + overlapped

@@ -29,6 +29,8 @@ def _key(problem: Problem) -> tuple[bool, str]:
 
 
 def _possible_builds(problem: Problem) -> list[str]:
+    if problem.source_rows is not None:
+        return ["medium"]
     # The two round-robin builds count tiles in 32 bits.
     if count_claimed_tiles(problem, narrow.MAX_BLOCK_M, ATOM_ROWS) > LARGEST_SIZE:
         return ["wide"]
