@@ -229,3 +229,9 @@ def test_host_tensors_and_a_module_moved_to_the_host_are_refused():
         layer(x.cpu())
     with pytest.raises(ValueError, match="packed is on the host, but the layer is on GPU 0"):
         layer.cpu()(x)
+
+
+def test_casting_a_whole_model_leaves_the_packed_weights_alone():
+    layer = linear_at("simulator")
+    x = input_for(layer, 2)
+    assert_result(torch.nn.Sequential(layer).type(torch.bfloat16)(x), x)

@@ -1,7 +1,9 @@
 """`load_model` on tiny models of each family, through the simulator and on a GPU."""
 
+import codecs
 import copy
 import functools
+import json
 import shutil
 
 import numpy as np
@@ -343,6 +345,47 @@ def test_experts_that_compute_something_else_are_refused_by_name(change, message
 def test_bad_arguments_are_refused(keywords, message, checkpoint):
     with pytest.raises(ValueError, match=message):
         load_model(checkpoint(), **keywords)
+
+
+def with_mark(name):
+    return lambda folder: (folder / name).write_bytes(codecs.BOM_UTF8 + (folder / name).read_bytes())
+
+
+def with_config(**changes):
+    return lambda folder: (folder / "config.json").write_text(json.dumps(read_config(folder) | changes))
+
+
+@pytest.mark.parametrize(
+    "damage, message",
+    [
+        (with_mark("config.json"), "check config.json, .* UTF-8 BOM"),
+        (with_mark("generation_config.json"), "check generation_config.json, .* UTF-8 BOM"),
+        (with_config(rms_norm_eps=None), "(?s)check config.json, .*rms_norm_eps"),
+        (with_config(hidden_act="no such"), "no such"),
+    ],
+    ids=["config", "generation config", "type", "activation"],
+)
+def test_a_file_that_transformers_cannot_use_is_named(damage, message, folder):
+    damage(folder)
+    with pytest.raises(nv.CheckpointError, match=message):
+        load_model(folder, SIMULATOR)
+
+
+def test_an_unquantized_tensor_of_another_shape_is_refused(folder):
+    """It would broadcast. transformers 5.17 leaves this to us, and later ones raise for themselves."""
+    change_tensors(folder, {"model.norm.weight": np.ones(1, np.float32)})
+    with pytest.raises((nv.CheckpointError, RuntimeError), match=r"has shape \(1,\)|mismatched_sizes"):
+        load_model(folder, SIMULATOR)
+
+
+def test_a_dense_model_has_no_shares(checkpoint):
+    with pytest.raises(ValueError, match=r"tensor_parallel was given, but .* has no quantized experts"):
+        load_model(checkpoint("llama"), SIMULATOR, tensor_parallel=(0, 2))
+
+
+def test_none_is_the_default_of_from_pretrained(checkpoint):
+    model = load_model(checkpoint(), SIMULATOR, config=None, subfolder=None, revision=None)
+    assert_same_logits(model, expanded_model(checkpoint()))
 
 
 def test_without_a_gpu_nothing_is_dequantized_unasked(checkpoint, monkeypatch):

@@ -85,6 +85,34 @@ def test_generate_says_what_it_lacks(folder, tmp_path, capsys, monkeypatch):
     assert "pip install 'nvfp4-gemm[transformers]'" in refusal(folder, "Hi")
 
 
+@pytest.mark.parametrize(
+    "prompt, name, contents, message",
+    [
+        ("caf\udce9", "other", "", "PROMPT is not UTF-8 at character 4"),
+        ("Hi", "chat_template.jinja", "{{ raise_exception('no system') }}", "failed: no system. --raw"),
+        ("Hi", "tokenizer.json", "version https://git-lfs", "check config.json, tokenizer.json"),
+    ],
+    ids=["Latin-1", "template", "LFS pointer"],
+)
+def test_generate_names_bad_input(prompt, name, contents, message, folder, tmp_path, capsys):
+    save_tokenizer(shutil.copytree(folder, tmp_path, dirs_exist_ok=True))
+    (tmp_path / name).write_text(contents)
+    assert main(["generate", str(tmp_path), prompt, "--dequantize"]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_generate_refuses_an_empty_tokenizer_and_another_models(folder, tmp_path, capsys):
+    tokenizer = save_tokenizer(shutil.copytree(folder, tmp_path, dirs_exist_ok=True))
+    tokenizer.add_tokens(["Hi"])
+    tokenizer.save_pretrained(tmp_path)
+    assert main(["generate", str(tmp_path), "Hi", "--dequantize"]) == 1
+    assert "gives token 96, but the model has only 96" in capsys.readouterr().err
+    (tmp_path / "tokenizer.json").unlink()
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "Qwen2Tokenizer"}')
+    assert main(["generate", str(tmp_path), "Hi", "--dequantize"]) == 1
+    assert "has no vocabulary" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("page", ["README.md", "docs/transformers.md"])
 def test_the_manuals_example(page, folder, tmp_path, monkeypatch):
     save_tokenizer(shutil.copytree(folder, tmp_path / "Qwen3-30B-A3B-NVFP4"))

@@ -1,6 +1,7 @@
 """What our modules share: one buffer of packed weights, and standard tensors in the state dict."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 import torch
@@ -31,6 +32,13 @@ class PackedModule(torch.nn.Module):
     def extra_repr(self) -> str:
         """Describe the layer when a model is printed."""
         return self._description
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        packed = self.packed
+        super()._apply(fn, recurse)
+        if self.packed.dtype != packed.dtype:  # unlike `to`, `type` also casts integers
+            self.packed = packed.to(self.packed.device)
+        return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination.update((prefix + key, tensor) for key, tensor in self._state().items())

@@ -12,6 +12,7 @@ from transformers.utils import cached_file
 
 from nvfp4_gemm import Activation, CheckpointError, NoGpuError, Simulator
 from nvfp4_gemm.transformers.dequantizing import Dequantizer
+from nvfp4_gemm.transformers.errors import reading
 from nvfp4_gemm.transformers.modules import Replacer
 from nvfp4_gemm.transformers.quantizer import Loading, Nvfp4GemmConfig
 
@@ -93,27 +94,35 @@ def load_model(
                 raise ValueError(f"{name} is for our kernels, which dequantize=True does not use. Omit one.")
 
     path = folder_or_name(path)
-    hub = {name: keywords.pop(name) for name in _HUB_KEYWORDS if name in keywords}
+    hub = {name: value for name in _HUB_KEYWORDS if (value := keywords.pop(name, None)) is not None}
     dtype = keywords.pop("dtype", None) or keywords.pop("torch_dtype", None) or "auto"
     wants_report = keywords.pop("output_loading_info", False)
     folder = _folder(path, hub)
     config, keywords = _config(path, hub, keywords)
+    _check_generation_config(path, hub)
     dtype = _dtype(dtype, config, dequantize)
     if dequantize:
         filler: Dequantizer | Replacer = Dequantizer(torch_device, dtype, activation)
     else:
         filler = Replacer(device, dtype, quantize_activations, {"activation": activation, **shares}, options)
-    loading = Loading(folder, filler, keywords.get("key_mapping"))
-    model, report = _auto_class(config).from_pretrained(
-        path,
-        config=config,
-        dtype=dtype,
-        device_map={"": torch_device},
-        quantization_config=Nvfp4GemmConfig(loading),
-        output_loading_info=True,
-        # Kernels from the hub may replace a whole block with code that reads its 16-bit weights.
-        **{"use_kernels": False, **hub, **keywords},
-    )
+    for_experts = [name for name, value in {"activation": activation, **shares}.items() if value is not None]
+    loading = Loading(folder, filler, keywords.get("key_mapping"), for_experts)
+    try:
+        model, report = _auto_class(config).from_pretrained(
+            path,
+            config=config,
+            dtype=dtype,
+            device_map={"": torch_device},
+            quantization_config=Nvfp4GemmConfig(loading),
+            output_loading_info=True,
+            # Kernels from the hub may replace a whole block with code that reads its 16-bit weights.
+            **{"use_kernels": False, **hub, **keywords},
+        )
+    except KeyError as error:
+        raise CheckpointError(
+            f"{folder}: transformers looked up {error} and did not find it. "
+            "Check config.json and model.safetensors.index.json."
+        ) from error
     # transformers would go on with random numbers.
     if missing := sorted(report["missing_keys"]):
         unplaced = (
@@ -179,18 +188,27 @@ def _folder(path: str, hub: dict[str, Any]) -> Path:
 
 def _config(path: str, hub: dict[str, Any], keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Return the config without its quantization, so that ours is the only one, and the other keywords."""
-    if isinstance(given := keywords.pop("config", path), transformers.PreTrainedConfig):
+    if isinstance(given := keywords.pop("config", None) or path, transformers.PreTrainedConfig):
         config, others = copy.deepcopy(given), keywords
     else:
-        config, others = transformers.AutoConfig.from_pretrained(
-            given, return_unused_kwargs=True, **hub, **keywords
-        )
+        with reading(given, "config.json"):
+            config, others = transformers.AutoConfig.from_pretrained(
+                given, return_unused_kwargs=True, **hub, **keywords
+            )
         others = {
             name: value for name, value in keywords.items() if name in others or name == "trust_remote_code"
         }
     for level in (config, config.get_text_config(decoder=True)):
         vars(level).pop("quantization_config", None)
     return config, others
+
+
+def _check_generation_config(path: str, hub: dict[str, Any]) -> None:
+    """transformers would pass over a file that it cannot read, and so lose the model's stop tokens."""
+    name = "generation_config.json"
+    if cached_file(path, name, _raise_exceptions_for_missing_entries=False, **hub):
+        with reading(path, name):
+            transformers.GenerationConfig.from_pretrained(path, **hub)
 
 
 def _dtype(given: Any, config: Any, dequantize: bool) -> torch.dtype:

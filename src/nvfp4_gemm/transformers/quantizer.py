@@ -27,6 +27,7 @@ class Loading:
     folder: Path
     filler: Replacer | Dequantizer
     key_mapping: dict[str, str] | None
+    expert_options: list[str]  # the arguments given that only experts can use
     unplaced: list[str] = field(default_factory=list)
 
 
@@ -61,15 +62,31 @@ class Nvfp4GemmQuantizer(HfQuantizer):
                 f"{loading.folder}: nothing in it is quantized. Load it with from_pretrained, or run "
                 "`nvfp4-gemm quantize` on it first."
             )
+        if loading.expert_options and all(place.layer is None for place in self._places):
+            name = loading.expert_options[0]
+            raise ValueError(f"{name} was given, but {loading.folder} has no quantized experts. Omit it.")
         hide_from_loading(model, self._places)
+        self._shapes = _shapes(model)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        filler = self.quantization_config.loading.filler
+        loading = self.quantization_config.loading
+        filler = loading.filler
         with self._checkpoint as checkpoint:
+            # Under a quantizer, transformers 5.17 takes tensors of any shape.
+            for name, shape in _shapes(model).items():
+                if shape != self._shapes.get(name, shape):
+                    raise CheckpointError(
+                        f"{loading.folder}: {name} has shape {shape}, but config.json gives it "
+                        f"{self._shapes[name]}. Check that they belong to one model."
+                    )
             for place in tqdm(self._places, desc="Loading FP4 weights"):
                 fill = filler.fill_linear if place.layer is None else filler.fill_experts
                 fill(model, place, checkpoint)
         # The model keeps its quantizer, and must stay easy to copy.
-        del self._checkpoint, self._places
+        del self._checkpoint, self._places, self._shapes
         self.quantization_config.loading = None
         return model.eval()
+
+
+def _shapes(model: Any) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
