@@ -133,7 +133,9 @@ class Runner:
 
     def _static_cache(self, case: Case) -> Any:
         """For a new one, torch would record its graph again."""
-        cache = self._caches.setdefault(case, transformers.StaticCache(self.model.config, CACHE_TOKENS))
+        if case not in self._caches:
+            self._caches[case] = transformers.StaticCache(self.model.config, CACHE_TOKENS)
+        cache = self._caches[case]
         cache.reset()
         return cache
 

@@ -32,7 +32,7 @@ from nvfp4_gemm.runtime.device import DeviceFacts
 
 VERSION = peer_humming.VERSION
 
-# The fastest configurations that a search found for Humming 0.1.21 on an H100, by the shape's name.
+# Configurations for an H100, by the shape's name. A shape without one is timed only with Humming's default.
 TUNED: dict[str, dict[str, Any]] = {}
 
 _WEIGHTS = {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"}

@@ -185,9 +185,10 @@ def run(args: argparse.Namespace) -> int:
         forms = (args.form or FORMS[:1]) if section in _USERS["shapes"] else ["expert"]
         if section == "linear":
             forms = ["linear"]
-        settings = _settings(args, types, forms, device.facts, report) if "exact" in precisions else []
+        exact = _settings(args, types, forms, device.facts, report)
+        settings = exact if "exact" in precisions else []
         if "fp8" in precisions:
-            settings += _fp8_settings(args, types, forms, device.facts, report)
+            settings = settings + _fp8_settings(exact, device.facts, report)
         tokens = args.tokens and list(dict.fromkeys(args.tokens))
         return Request(
             settings, shapes, args.rounds, not args.no_peers, args.models, tokens, args.computed_scales
@@ -272,11 +273,8 @@ def _settings(
     return settings
 
 
-def _fp8_settings(
-    args: argparse.Namespace, types: Sequence[str], forms: Sequence[str], facts: DeviceFacts, report: Report
-) -> list[Setting]:
+def _fp8_settings(exact: Sequence[Setting], facts: DeviceFacts, report: Report) -> list[Setting]:
     """Take those of the exact settings that have FP8. There must be one."""
-    exact = _settings(args, types, forms, facts, report)
     reasons = [refusal(each.kernel or "hopper", facts, each.activations, "fp8") for each in exact]
     if all(reasons):
         raise ValueError(f"--precision fp8 cannot run: {reasons[0]}. Omit it.")

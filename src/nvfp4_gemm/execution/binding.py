@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from nvfp4_gemm.compiler.variant import Variant
 from nvfp4_gemm.planning.buckets import TokenBound
 from nvfp4_gemm.planning.launch_plan import LaunchPlan
 from nvfp4_gemm.planning.views import SCRATCH_SLOT
@@ -31,6 +32,10 @@ class BoundPlan:
         self._bases: list[int] = []
         self._tokens = -1
         self._launcher: tuple[Stream, Callable[[], None]] | None = None
+
+    @property
+    def variants(self) -> tuple[Variant, ...]:
+        return tuple(launch.variant for launch in self._plan.launches)
 
     def bind(self, bases: list[int], tokens: int = 0) -> None:
         """`bases` has the address of each slot, and must not change afterwards."""

@@ -53,7 +53,6 @@ class Plan:
         self.staged: tuple[str, ...] = plan.staged
         self.scratch_bytes: int = plan.scratch_bytes
         self._arrays, self._device = arrays, device
-        self._variants = tuple(launch.variant for launch in plan.launches)
         self._owners = (*arrays.owners, *results, *memory)
         self._home_stream = self._last_stream = stream
 
@@ -99,4 +98,4 @@ class Plan:
 
 def variants_of(plan: Plan) -> tuple[Variant, ...]:
     """Return what each of the plan's launches runs."""
-    return plan._variants
+    return plan._bound.variants

@@ -54,9 +54,7 @@ class Group(NamedTuple):
     alpha: Scalar
     bias: View | None
     names: tuple[str, str] = ("a", "b")  # of the two operands' arguments
-    row_scales: Address | None = (
-        None  # of activations that have been rounded to FP8: a dense float32 for each
-    )
+    row_scales: Address | None = None  # of activations rounded to FP8: a dense float32 for each row
 
     @property
     def a_name(self) -> str:

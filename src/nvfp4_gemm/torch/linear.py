@@ -39,13 +39,11 @@ class Linear(PackedModule):
             precision=precision,
         )
         n, k = functional.shape
-        super().__init__(
-            functional,
-            f"in_features={k}, out_features={n}, bias={bias is not None}, "
-            f"quantize_activations={quantize_activations}"
-            + f", precision={precision!r}"
-            * (precision != "exact"),
-        )
+        description = f"in_features={k}, out_features={n}, bias={bias is not None}"
+        description += f", quantize_activations={quantize_activations}"
+        if precision != "exact":
+            description += f", precision={precision!r}"
+        super().__init__(functional, description)
         functional.pack(w, bias, input_scale=input_scale, out=self.packed)
         self.out_features, self.in_features = n, k
 

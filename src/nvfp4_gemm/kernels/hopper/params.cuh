@@ -1,4 +1,4 @@
-// The Hopper kernel's parameters. hopper/plan.py packs them.
+// The wide build's parameters. hopper/wide.py packs them.
 #pragma once
 #include "activation_dequantizer.cuh"
 #include "problem.cuh"

@@ -8,7 +8,13 @@ _EXACT_TYPES = ("nvfp4", *_HALF_TYPES)
 
 
 def _build(
-    name: str, folder: str, key: tuple[bool, str], shared_bytes: int, ptxas_level: int = 3, **sizes: int
+    name: str,
+    folder: str,
+    key: tuple[bool, str],
+    shared_bytes: int,
+    ptxas_level: int = 3,
+    runs_beside_gemm: bool = False,
+    **sizes: int,
 ) -> Variant:
     is_prepared, activation_type = key
     defines = {
@@ -24,7 +30,7 @@ def _build(
         ("sm_90a",),
         tuple((defines | sizes).items()),
         shared_bytes,
-        runs_beside_gemm=folder == "hopper/pairs",
+        runs_beside_gemm=runs_beside_gemm,
         ptxas_level=ptxas_level,
     )
 
@@ -91,6 +97,7 @@ PAIRS = {
         "hopper/pairs",
         (True, activation_type),
         (96 if sums else 116) * 1024,
+        runs_beside_gemm=True,
         SUMS=int(sums),
         MAX_THREADS=256 if sums else 512,
         MAX_TOP_K=32,
