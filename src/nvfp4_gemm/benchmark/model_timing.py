@@ -60,6 +60,7 @@ def run(rounds: int, with_peers: bool, progress: Progress) -> None:
             if entry[0].is_compiled
         }
         for worker in workers.values():
+            stack.callback(worker.shutdown, wait=False)  # each takes seconds to end, so all begin at once
             worker.submit(_graph_breaks)  # it starts, and imports, but does not touch the GPU yet
         progress.say("whole model: writing and loading a checkpoint")
         report.model_memory = _memory(folder, write_checkpoint(folder))
