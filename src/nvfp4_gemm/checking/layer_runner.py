@@ -25,18 +25,26 @@ _FP8_ERROR_IN_NORM = 0.02
 def run_layer_case(case: LayerCase, way: LayerWay, kernel: str, device: Device) -> None:
     """Raise `MismatchError` unless a layer on this kernel gets the case right."""
     numbers = numbers_of(case, way)
-    for build in forced_builds(kernel):
-        try:
-            _run(case, numbers, build, device)
-        except MismatchError as error:
-            raise MismatchError(
-                f"{build} on {device.facts.name} fails {case.name!r} ({way}): {error}."
-            ) from None
+    build = kernel
+    try:
+        routing = _routed(case, case.scoring, numbers, device) if case.scoring else numbers[2:4]
+        call = numbers.x, *routing
+        truth, bound = reference.moe(*call, **numbers.layer | tensor_core_of(device))
+        for build in forced_builds(kernel):
+            _run(case, numbers, call, truth, bound, build, device)
+    except MismatchError as error:
+        raise MismatchError(f"{build} on {device.facts.name} fails {case.name!r} ({way}): {error}.") from None
 
 
-def _run(case: LayerCase, numbers: LayerNumbers, kernel: str, device: Device) -> None:
-    routing = _routed(case, case.scoring, numbers, device) if case.scoring else numbers[2:4]
-    call = numbers.x, *routing
+def _run(
+    case: LayerCase,
+    numbers: LayerNumbers,
+    call: tuple[NDArray[Any], ...],
+    truth: NDArray[np.float64],
+    bound: NDArray[np.float64],
+    kernel: str,
+    device: Device,
+) -> None:
     layer = MoE(
         **numbers.layer, total_experts=case.experts + 2 * case.first_expert, kernel=kernel, device=device
     )
@@ -50,8 +58,6 @@ def _run(case: LayerCase, numbers: LayerNumbers, kernel: str, device: Device) ->
         return _only_elements(out)
 
     found = result()
-    keywords = numbers.layer | tensor_core_of(device)
-    truth, bound = reference.moe(*call, **keywords)
     _require("the result", found, truth, reference.within_bound(found, truth, bound))
     if layer.precision == "fp8" and case.expert_width >= _LEAST_WIDTH_FOR_A_NORM:
         error, size = (np.linalg.norm(each) for each in (found.astype(np.float64) - truth, truth))
