@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -84,8 +85,15 @@ def _divide(e: Emitter) -> None:
 
 @instruction("min", "max")
 def _extreme(e: Emitter) -> None:
-    bits, is_signed = integer_type(e)
     pick, pick_each = (min, np.minimum) if e.name == "min" else (max, np.maximum)
+    if e.take("u16x2"):
+
+        def by_halves(choose: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda a, b: choose(a & 0xFFFF, b & 0xFFFF) | choose(a >> 16, b >> 16) << 16
+
+        compute(e, (32, 32), 32, by_halves(pick), by_halves(pick_each))
+        return
+    bits, is_signed = integer_type(e)
     if not is_signed:
         compute(e, (bits, bits), bits, pick, pick_each)
         return
