@@ -57,7 +57,13 @@ def test_buckets_are_few_and_tight():
     assert len(set(buckets[:8193])) == 49
 
 
-KERNELS = ["hopper (wide build)", "hopper (medium build)", "hopper (narrow build)", "portable"]
+KERNELS = [
+    "hopper (wide build)",
+    "hopper (medium build)",
+    "hopper (narrow build)",
+    "hopper (relay build)",
+    "portable",
+]
 KERNELS += ["blackwell_1cta", "blackwell_2cta", "blackwell_rtx"]
 
 

@@ -34,7 +34,7 @@ def test_a_declaration_is_consistent(kernel):
 def test_forced_builds_have_names_of_their_own():
     builds = forced_builds("hopper")
     assert [kernel_named(name).name for name in builds] == [
-        f"hopper ({width} build)" for width in ("wide", "medium", "narrow")
+        f"hopper ({width} build)" for width in ("wide", "medium", "narrow", "relay")
     ]
     assert forced_builds("portable") == ["portable"]
 

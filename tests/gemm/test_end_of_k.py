@@ -40,6 +40,8 @@ def placed(tensor, device):
         (WIDE, 136, "nvfp4"),
         ("hopper (medium build)", 40, "nvfp4"),
         ("hopper (narrow build)", 3, "nvfp4"),
+        ("hopper (relay build)", 3, "nvfp4"),
+        ("hopper (relay build)", 9, "float16"),
         ("portable", 9, "float16"),
         ("blackwell_1cta", 9, "nvfp4"),
         ("blackwell_2cta", 9, "nvfp4"),

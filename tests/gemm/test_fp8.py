@@ -155,6 +155,12 @@ def test_a_warm_layer_loads_nothing_more_and_fits_its_scratch(device, on_device)
     assert set(device._kernels) == loaded
 
 
+@pytest.mark.slow
+def test_a_warm_dense_layer_has_both_passes(device):
+    nv.FunctionalLinear(W, device=device, **FP8).warm_up("float16")
+    assert {"fp8_quantize_few_rows", "fp8_quantize_rows"} <= {each.name for each in device._kernels}
+
+
 def test_the_default_loads_nothing_for_fp8(device):
     nv.grouped_gemm([X], [W.prepared(device=device)], device=device)
     assert device._kernels and not [each.name for each in device._kernels if "fp8" in each.name]

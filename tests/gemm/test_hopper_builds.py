@@ -1,4 +1,6 @@
-"""Which build `hopper` takes, and how the narrow and medium ones share out their tiles."""
+"""Which build `hopper` takes, and how each shares out its work."""
+
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,10 +10,14 @@ import nvfp4_gemm as nv
 from nvfp4_gemm.checking import Case, Way
 from nvfp4_gemm.checking.calls import PlacedCall
 from nvfp4_gemm.checking.verdict import verify
+from nvfp4_gemm.compiler import load_binary
+from nvfp4_gemm.gemm.plan import variants_of
 from nvfp4_gemm.kernels.gemm import plan_gemm
+from nvfp4_gemm.kernels.hopper.schedule import WORKER_TILES, Costs, listed_schedule
+from nvfp4_gemm.kernels.hopper.variants import DEQUANTIZE_TOKENS, QUANTIZE_ROWS, WIDE
 from nvfp4_gemm.kernels.layout.rearrange import repacked_bytes
 from nvfp4_gemm.planning.problem import Form, Group, Problem, Quantized
-from nvfp4_gemm.planning.views import Address, ceil_div, dense_view
+from nvfp4_gemm.planning.views import Address, ceil_div, dense_view, round_up
 
 H100 = nv.Simulator("sm_90a").facts
 SM_SHARED_BYTES = 228 * 1024
@@ -39,6 +45,10 @@ def launch_for(experts, tokens, n, k, is_settled=False):
         ((128, 32768, 2048, 2048), "prepared"),
         ((8, 8192, 4096, 7168), "prepared"),
         ((8192, 16384, 512, 1024), "narrow"),
+        ((2048, 34816, 7168, 256), "medium"),
+        ((8, 2, 256, 14336), "relay"),
+        ((8, 2, 256, 1024), "narrow"),
+        ((8, 32, 1024, 7168), "narrow"),
     ],
 )
 def test_the_build(sizes, build):
@@ -113,3 +123,88 @@ def test_a_few_pairs_take_one_cta_for_each_sm_or_else_small_ones(sm_count, ctas)
     device = nv.Simulator("sm_90a", sm_count=sm_count)
     assert_right(nv.MoE(*weights, device=device, kernel="hopper (narrow build)")(*inputs), inputs, weights)
     assert device.launches[-2].total("ctas") == ctas
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("activation_type", ["nvfp4", "bfloat16"])
+@pytest.mark.parametrize("k", [512, 3584, 3600, 7696])
+def test_the_relay_gives_the_bits_of_one_warp_wherever_k_ends(k, activation_type):
+    """Seven warps take 512 k each. Sums that round show any change in the order of additions."""
+    case = Case("", (9, 0, 2), 24, k, "full range", activation_type, "float32", bias_type="float32")
+    results = []
+    for build in "relay", "narrow":
+        call = PlacedCall(case, Way(Form.OFFSETS, True), nv.Simulator("sm_90a", sm_count=2))
+        call.run(kernel=f"hopper ({build} build)")
+        verify(call)
+        results.append(np.concatenate(call.results()).tobytes())
+    assert results[0] == results[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "form", "first"),
+    [
+        (Case("", (9, 20), 8, 528), Form.LISTED, "hopper_tokens_for_prepared"),
+        (Case("", (1, 0, 3), 8, (16, 16, 2448)), Form.LISTED, "hopper_tokens_for_prepared"),
+        (Case("", (9, 60), 8, 528), Form.LISTED, None),
+        (Case("", (9, 20), 8, 528), Form.OFFSETS, None),
+        (
+            Case("", (3, 4), 8, 528, activation_type="float16", precision="fp8"),
+            Form.LISTED,
+            "fp8_quantize_few_rows",
+        ),
+        (
+            Case("", (1, 2), 8, 2064, activation_type="float16", precision="fp8"),
+            Form.LISTED,
+            "fp8_quantize_few_rows",
+        ),
+        (Case("", (3, 4), 8, 528, activation_type="float16", precision="fp8"), Form.OFFSETS, None),
+        (Case("", (3, 20), 8, 2064, activation_type="bfloat16", precision="fp8"), Form.LISTED, None),
+        (
+            Case("", (3, 40), 8, 528, activation_type="float16", precision="fp8"),
+            Form.LISTED,
+            "fp8_quantize_rows",
+        ),
+        (
+            Case("", (33,), 8, 8208, activation_type="bfloat16", precision="fp8"),
+            Form.LISTED,
+            "fp8_quantize_rows",
+        ),
+    ],
+)
+def test_who_converts_the_wide_builds_activations(case, form, first):
+    call = PlacedCall(case, Way(form, True), nv.Simulator("sm_90a", sm_count=2))
+    plan = call.plan(kernel="hopper (wide build)")
+    passes = [variant.name for variant in variants_of(plan)[:-1] if variant.name != "rearrange"]
+    assert passes == [first] * bool(first)
+    for _ in range(2):  # the second run overlaps the first
+        plan.run()
+    verify(call)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("activation_type", ["nvfp4", "fp8"])
+def test_a_pass_fits_on_an_sm_beside_the_wide_build(activation_type):
+    early = DEQUANTIZE_TOKENS[True] if activation_type == "nvfp4" else QUANTIZE_ROWS[True]
+    registers = shared_bytes = 0
+    for variant in WIDE[True, activation_type], early:
+        resources = load_binary(variant, "sm_90a").resources
+        registers += variant.constant("THREADS") * round_up(resources.registers, 8)
+        shared_bytes += variant.shared_bytes + resources.static_shared_bytes + 1024
+    assert registers <= 64 * 1024 and shared_bytes <= SM_SHARED_BYTES
+
+
+@pytest.mark.parametrize(("tokens", "has_splits"), [(2048, False), (1280, True)])
+def test_the_hosts_schedule_splits_no_tile_for_a_small_gain(tokens, has_splits):
+    """These make 1.94 and 1.21 waves."""
+    group = SimpleNamespace(tokens=tokens, n=4096, k=4096)
+    packed = listed_schedule([group], Costs(WIDE[True, "bfloat16"]), 66, H100.l2_bytes, 4096)
+    workers = list(WORKER_TILES.iter_unpack(packed[: 66 * WORKER_TILES.size]))
+    assert any(first_k_tile for *_, first_k_tile in workers) == has_splits
+    assert sum(tiles - (first_k_tile > 0) for *_, tiles, _, first_k_tile in workers) == tokens // 256 * 16
+
+
+def test_whole_tiles_are_shared_out_evenly():
+    group = SimpleNamespace(tokens=32, n=67 * 256, k=256)
+    packed = listed_schedule([group], Costs(WIDE[True, "bfloat16"]), 66, H100.l2_bytes, 4096)
+    assert max(tiles for *_, tiles, _, _ in WORKER_TILES.iter_unpack(packed[: 66 * WORKER_TILES.size])) == 2

@@ -27,7 +27,7 @@ class Crowded(nv.Simulator):
 
 @pytest.mark.parametrize(
     ("seed", "case"),
-    [(0, Case("short k", (9, 3, 17, 5), 24, 784)), (1, Case("long k", (70, 40), 24, 2304))],
+    [(0, Case("short k", (9, 3, 17, 5), 24, 1296)), (1, Case("long k", (70, 40), 24, 2304))],
     ids=["short k", "long k"],
 )
 def test_hopper_decodes_and_multiplies_with_one_cluster_at_a_time(monkeypatch, seed, case):

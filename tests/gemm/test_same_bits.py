@@ -17,7 +17,7 @@ from nvfp4_gemm.kernels.hopper import wide as hopper
 from nvfp4_gemm.planning.problem import Form
 
 # Four tiles for three pairs of SMs, so that stream-K splits some.
-CASE = Case("same bits", (9, 3, 17, 5), 24, 784, "full range", out_type="float32", factors="device")
+CASE = Case("same bits", (9, 3, 17, 5), 24, 1296, "full range", out_type="float32", factors="device")
 RAW = Way(Form.LISTED, False)
 
 
@@ -54,11 +54,10 @@ def test_prepared_weights_and_another_form(usual, kernel, device):
 def test_all_builds_of_hopper(activation_type):
     """The token counts choose between them."""
     case, way = replace(CASE, activation_type=activation_type), Way(Form.OFFSETS, True)
-    wide, medium, narrow = (
-        results(build, simulator_for("hopper"), way, case) for build in forced_builds("hopper")
-    )
-    assert_equal(medium, wide)
-    assert_equal(narrow, wide)
+    wide, *others = (results(build, simulator_for("hopper"), way, case) for build in forced_builds("hopper"))
+    assert len(others) == 3
+    for other in others:
+        assert_equal(other, wide)
 
 
 @pytest.mark.slow

@@ -139,6 +139,14 @@ GEMM_LIMITS = {
 }
 
 
+def test_the_limit_on_values_in_fp8():
+    def call(device, m):
+        a, out = device.array("float16", m, 256), device.array("float16", m, 1)
+        nv.grouped_gemm([a], [device.packed(1, 256)], out=[out], precision="fp8")
+
+    assert_limit(Boundless("hopper"), call, 2**30 - 1, 1, r"2\^38 values")
+
+
 @pytest.mark.parametrize(
     "kernel", ["portable", "hopper", "blackwell_1cta", "blackwell_2cta", "blackwell_rtx"]
 )

@@ -34,6 +34,12 @@ _WAYS = (
     ("float16", "exact", Way(Form.COUNTS, is_prepared=True)),
     ("bfloat16", "fp8", Way(Form.OFFSETS, is_prepared=True)),
 )
+# A short list has passes that overlap the kernels on both sides.
+_SHORT_LIST = Case("a short list", (70, 9, 33), 520, 784)
+_LISTED_WAYS = (
+    ("nvfp4", "exact", Way(Form.LISTED, is_prepared=True)),
+    ("float16", "fp8", Way(Form.LISTED, is_prepared=True)),
+)
 _LAYER_WAYS = LayerWay("bfloat16", None), LayerWay("float16", "computed"), LayerWay("bfloat16", None, "fp8")
 _ONE_TOKEN = LayerCase("layer: one token", 1, 4, 8, hidden_size=1104, expert_width=96)
 
@@ -69,11 +75,13 @@ def subjects_for(device: Device) -> list[Subject]:
             PROOF,
         ]
         layers = [GPU_LAYER_PROOF, LayerCase("layer: few tokens", 9, 2, 8, hidden_size=272, expert_width=96)]
+    problems = list(itertools.product(cases, ways))
+    if device.gpu is not None:
+        problems += [(_SHORT_LIST, way) for way in _LISTED_WAYS]
     # Sums that round, kept in float32, show any change in the order of additions.
     gemms = [
         subject
-        for case in cases
-        for dtype, precision, way in ways
+        for case, (dtype, precision, way) in problems
         for kernel in runnable_kernels(facts, dtype, precision)
         for subject in _gemms(
             replace(

@@ -28,7 +28,12 @@ class BoundPlan:
         self._addresses: dict[int, list[tuple[int, int]]] = {}
         for index, slot in plan.addresses:
             self._addresses.setdefault(slot, []).append((index, self._words[index]))
-        self._maps = [(*entry, TokenBound in map(type, entry[2].dimensions)) for entry in plan.maps]
+        # By their slot, and by whether they hold the token count.
+        self._maps: dict[tuple[int, bool], list[tuple[int, TensorMapSpec]]] = {}
+        for position, slot, spec in plan.maps:
+            self._maps.setdefault((slot, TokenBound in map(type, spec.dimensions)), []).append(
+                (position, spec)
+            )
         self._bases: list[int] = []
         self._tokens = -1
         self._launcher: tuple[Stream, Callable[[], None]] | None = None
@@ -49,8 +54,10 @@ class BoundPlan:
         if has_new_count:
             for index in self._plan.token_counts:
                 self._counts[index] = tokens
-        for position, slot, spec, has_tokens in self._maps:
-            if bases[slot] != old[slot] or (has_tokens and has_new_count):
+        for (slot, has_tokens), maps in self._maps.items():
+            if bases[slot] == old[slot] and not (has_tokens and has_new_count):
+                continue
+            for position, spec in maps:
                 sizes = spec.dimensions
                 if has_tokens:
                     sizes = tuple([tokens if type(size) is TokenBound else size for size in sizes])

@@ -80,6 +80,8 @@ def plans_of_every_build(
     ):
         for build in dict.fromkeys([*forced_builds(kernel), kernel]):
             yield plan_contiguous(unsplit._replace(kernel=build), dtype, 1, facts), build == kernel
+        # Many rows have a pass of their own to FP8.
+        yield plan_contiguous(unsplit._replace(kernel=kernel), dtype, 2**14, facts), False
         if kernel == SPLITTING_KERNEL and not layer.is_batch_invariant and layer.precision == "exact":
             yield plan_contiguous(layer._replace(kernel=SPLIT_K_BUILD), dtype, 1, facts), True
 

@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
+from nvfp4_gemm.kernels.hopper.relay import plan as relay
 from nvfp4_gemm.kernels.layout.tiles import count_max_tiles
 from nvfp4_gemm.planning.problem import ATOM_ROWS, BLOCK_K, Form, Problem
 from nvfp4_gemm.planning.views import ceil_div
@@ -37,6 +38,8 @@ _FP8_SHARE = 0.5
 # The medium build dequantizes NVFP4 tokens again for each tile.
 _MEDIUM_NVFP4_SHARE = 1.2
 BYTES_PER_MICROSECOND = 3.1e6
+# From here on, the relay build's shorter chain of MMAs makes up for its slower start.
+_LONG_K = 2048
 
 
 class Groups(NamedTuple):
@@ -49,12 +52,20 @@ class Groups(NamedTuple):
 
 
 def fastest_build(problem: Problem, possible: list[str], facts: DeviceFacts) -> str:
+    has_long_k = max(group.k for group in problem.groups) >= _LONG_K
+    if (
+        "relay" in possible
+        and has_long_k
+        and count_max_tiles(problem, relay.BLOCK_M, relay.BLOCK_N) <= facts.sm_count
+    ):
+        return "relay"
     narrow = BUILDS["narrow"]
     if "narrow" in possible and count_max_tiles(problem, narrow.block_m, narrow.block_n) <= facts.sm_count:
         return "narrow"
     guesses = _guesses(problem)
     return min(
-        possible, key=lambda name: math.prod(time_of(name, guess, problem, facts) for guess in guesses)
+        (name for name in possible if name in BUILDS),
+        key=lambda name: math.prod(time_of(name, guess, problem, facts) for guess in guesses),
     )
 
 

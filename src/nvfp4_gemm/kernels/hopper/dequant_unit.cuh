@@ -5,74 +5,136 @@
 #include "hopper/params.cuh"
 #include "hopper/token_blocks.cuh"
 
-constexpr u32 kBounceBytes = kWarpTokens * 2 * kTileK;
-static_assert(DEQUANT_UNIT_TOKENS == kWarpTokens);
+// Returns those fields of a unit's group that describe its activations. A whole warp calls it. Each lane loads one
+// record, so that up to 32 groups cost a single trip to L2.
+__device__ __forceinline__ Group activations_of_unit(const Problem& problem, u32 unit) {
+  const u32 records = problem.records(), first = records > 32 ? find_group(problem, unit) : 0;
+  const Group own = problem.record(min(first + lane_index(), records - 1));
+  const u32 owner = 31 - __clz(__ballot_sync(kAllLanes, own.first_unit <= unit));
+  Group found;
+  found.tokens = __shfl_sync(kAllLanes, own.tokens, owner);
+  found.k = __shfl_sync(kAllLanes, own.k, owner);
+  found.first_unit = __shfl_sync(kAllLanes, own.first_unit, owner);
+  found.first_dequantized_row = __shfl_sync(kAllLanes, own.first_dequantized_row, owner);
+  found.activations = __shfl_sync(kAllLanes, own.activations, owner);
+  found.activation_scales = __shfl_sync(kAllLanes, own.activation_scales, owner);
+  found.activation_stride = __shfl_sync(kAllLanes, own.activation_stride, owner);
+  found.activation_scale_stride = __shfl_sync(kAllLanes, own.activation_scale_stride, owner);
+  return found;
+}
+
+constexpr u32 kBounceRowBytes = 2 * kTileK + 16;  // the padding puts eight tokens in different banks
+constexpr u32 kBounceBytes = kWarpTokens * kBounceRowBytes;
 
 class DequantUnit {
  public:
-  template <u32 kKTiles>
-  struct Batch {
-    TokenBlocks pairs[kKTiles / 2];
-  };
+  static constexpr u32 kTokens = DEQUANT_UNIT_TOKENS;
+  static_assert(kTokens == kWarpTokens);
 
-  // This reads the table but no operand, so it may come before the PDL wait.
-  // `bounce` is `kBounceBytes` of shared memory.
-  __device__ __forceinline__ DequantUnit(const Problem& problem, u32 unit, u32 bounce)
-      : DequantUnit(problem, problem.record(find_group(problem, unit)), unit, bounce) {}
-
-  // The unit's batches start at first_k_tile(), and every step() k-tiles up to end_k_tile().
-  __device__ __forceinline__ u32 first_k_tile() const { return place_.first_k_tile; }
-  __device__ __forceinline__ u32 step() const { return problem_.dequant.batch_k_tiles << problem_.dequant.shift; }
-  __device__ __forceinline__ u32 end_k_tile() const { return k_tiles_; }
-
-  // Brings the batches from `first` on into L2, so that `load` waits for memory once and not for each.
-  __device__ __forceinline__ void prefetch(u32 first, u32 end) const {
-#pragma unroll 1
-    for (u32 k_tile = first + lane_index() % 2 * 2; k_tile < end; k_tile += step()) reader_.prefetch(k_tile);
-    __syncwarp();
-  }
-
-  // `load` and `store` handle the k-tiles from `first` up to `end`, and at most kKTiles of them.
-  template <u32 kKTiles>
-  __device__ __forceinline__ Batch<kKTiles> load(u32 first, u32 end) const {
-    Batch<kKTiles> batch;
-#pragma unroll
-    for (u32 i = 0; i < kKTiles; i += 2) batch.pairs[i / 2] = reader_.load(first + i, first + i < end);
-    return batch;
-  }
-
-  // The values pass through shared memory, so that each store writes four whole rows.
-  template <u32 kKTiles>
-  __device__ __forceinline__ void store(const Batch<kKTiles>& batch, u32 first, u32 end) const {
-    const u32 lane = lane_index(), written = bounce_ + lane % 8 * 128;
-    const u64 k_tile_bytes = u64(tokens_) * 128;
-    u64 out = out_ + first * k_tile_bytes;
-#pragma unroll
-    for (u32 i = 0; i < kKTiles; ++i, out += k_tile_bytes) {
-      if (i % 2 == 0 && first + i >= end) break;
-      __syncwarp();
-      batch.pairs[i / 2].store(i % 2, [&](u32 word) { return written + (word ^ lane % 8) * 16; });
-      __syncwarp();
-#pragma unroll
-      for (u32 half = 0; half < 2; ++half) {
-        const u32 row = 4 * half + lane / 8;
-        store_global_if(place_.first_token + row < tokens_, out + half * 4 * 128,
-                        ld_shared_v4(bounce_ + row * 128 + (lane % 8 ^ row) * 16));
-      }
-    }
-  }
-
- private:
-  __device__ __forceinline__ DequantUnit(const Problem& problem, const Group& record, u32 unit, u32 bounce)
+  // This reads no operand, so it may come before the PDL wait. `bounce` is `kBounceBytes` of shared memory.
+  __device__ __forceinline__ DequantUnit(const Problem& problem, const Group& record, u32 unit, u8* bounce)
       : problem_(problem),
-        place_(place_of_unit<kWarpTokens>(problem, record, unit)),
+        place_(place_of_unit<kTokens>(problem, record, unit)),
         tokens_(record.tokens),
         k_tiles_(2 * ceil_div(record.k, kPairK)),
-        bounce_(bounce),
+        bounce_(shared_address(bounce)),
         reader_(PackedTokens(problem, record, place_.matrix), place_.first_token + lane_index() / 4,
                 place_.first_token + lane_index() / 4 < tokens_, record.k) {
     const u64 row = record.first_dequantized_row + u64(place_.matrix * k_tiles_) * tokens_ + place_.first_token;
     out_ = problem.dequant.out + row * 128 + lane_index() * 16;
+  }
+
+  // It stores nothing unless `is_due()`, which it asks once its first loads are issued. In any case it calls
+  // `has_started()` once, when it will store nothing more before `start_k_tiles`.
+  template <class IsDue, class HasStarted>
+  __device__ __forceinline__ void convert(IsDue is_due, u32 start_k_tiles, HasStarted has_started) const {
+    prefetch();
+    pdl_wait();
+    // A turn loads one batch and stores the one before. With a second place that loads, ptxas would move its results
+    // one by one, and so wait for each load before it issued the next.
+    Batch batch{};
+    bool owes_start = true;
+#pragma unroll 1
+    for (u32 next = place_.first_k_tile;; next += step()) {
+      const auto current = batch;
+#pragma unroll
+      for (u32 i = 0; i < DEQUANT_BATCH_K_TILES; i += 2)
+        batch.pairs[i / 2] = reader_.load(next + i, i < batch_k_tiles());
+      if (next == place_.first_k_tile) {
+        if (is_due()) continue;
+        break;
+      }
+#pragma unroll
+      for (u32 i = 0; i < DEQUANT_BATCH_K_TILES; ++i) {
+        if (i % 2 == 0 && (i >= batch_k_tiles() || next - step() + i >= k_tiles_)) break;
+        store(current.pairs[i / 2], i % 2, out_of(next - step() + i));
+      }
+      __syncwarp();
+      if (next >= k_tiles_) break;
+      if (owes_start && next >= start_k_tiles) {
+        has_started();
+        owes_start = false;
+      }
+    }
+    if (owes_start) has_started();
+  }
+
+  // It takes one pair of k-tiles at a time, so a batch may have any length.
+  __device__ __forceinline__ void convert_in_few_registers() const {
+    TokenReader reader = reader_;
+    reader.skip(place_.first_k_tile);
+    u64 out = opaque(out_of(place_.first_k_tile));
+    // This also keeps ptxas from computing the addresses only after the wait.
+    if (lane_index() % 4 * 2 < batch_k_tiles()) reader.prefetch(lane_index() % 4 * 2);
+    __syncwarp();
+    pdl_wait();
+#pragma unroll 1
+    for (i32 k_tiles_left = k_tiles_ - place_.first_k_tile; k_tiles_left > 0; k_tiles_left -= step()) {
+      TokenBlocks pair{};
+#pragma unroll 1
+      for (u32 done = 0; done <= min(batch_k_tiles(), k_tiles_left); done += 2, reader.skip(2)) {
+        const TokenBlocks current = pair;
+        pair = reader.load(0, done < batch_k_tiles());
+        if (done == 0) continue;
+#pragma unroll
+        for (u32 block = 0; block < 2; ++block, out = opaque(out + u64(tokens_) * 128)) store(current, block, out);
+      }
+      reader.skip(step() - batch_k_tiles() - 2);
+      out += u64((step() - batch_k_tiles()) * tokens_) * 128;
+    }
+  }
+
+ private:
+  struct Batch {
+    TokenBlocks pairs[DEQUANT_BATCH_K_TILES / 2];
+  };
+
+  __device__ __forceinline__ u32 batch_k_tiles() const { return problem_.dequant.batch_k_tiles; }
+  __device__ __forceinline__ u64 out_of(u32 k_tile) const { return out_ + u64(k_tile * tokens_) * 128; }
+
+  // K-tiles from one of the unit's batches to the next.
+  __device__ __forceinline__ u32 step() const { return batch_k_tiles() << problem_.dequant.shift; }
+
+  // Brings all batches into L2, so that the loads wait for memory once and not for each.
+  __device__ __forceinline__ void prefetch() const {
+#pragma unroll 1
+    for (u32 k_tile = place_.first_k_tile + lane_index() % 2 * 2 + lane_index() / 2 % 2 * step(); k_tile < k_tiles_;
+         k_tile += 2 * step())
+      reader_.prefetch(k_tile);
+    __syncwarp();
+  }
+
+  // A k-tile passes through shared memory, so that each store writes four whole rows.
+  __device__ __forceinline__ void store(const TokenBlocks& pair, u32 block, u64 out) const {
+    __syncwarp();
+    pair.store(block, [&](u32 word) { return bounce_ + lane_index() % 8 * kBounceRowBytes + word * 16; });
+    __syncwarp();
+#pragma unroll
+    for (u32 half = 0; half < 2; ++half) {
+      const u32 row = 4 * half + lane_index() / 8;
+      store_global_if(place_.first_token + row < tokens_, out + half * 4 * 128,
+                      ld_shared_v4(bounce_ + row * kBounceRowBytes + lane_index() % 8 * 16));
+    }
   }
 
   const Problem& problem_;

@@ -177,7 +177,7 @@ __device__ __forceinline__ void store_tile(const Tile& tile, const Destination& 
                   rows,
                   row,
                   {destination.factor * kWeightRescale, destination.up_factor * kWeightRescale}};
-  // Results that stayed in L2 would all have to be written back at once, when the next call dequantizes its
+  // Results that stayed in L2 would all have to be written back at once, when the next call converts its
   // activations.
   results.policy = problem.dequant.out ? l2_evict_first() : l2_evict_normal();
   if (destination.bias) {

@@ -62,3 +62,17 @@ class ListedSchedule {
   const Problem& problem_;
   WorkerTiles own_;
 };
+
+// With this schedule, a CTA knows its first weights before the PDL wait, and may prefetch them to L2.
+// One thread calls it.
+__device__ __forceinline__ void prefetch_weights(const Problem& problem) {
+  const WorkTile tile = ListedSchedule::first_tile(problem);
+  const u32 first_n = tile.first_n + cluster_rank() * kCtaN, k_tile = tile.first_k_tile & -kKTilesPerBlock;
+  if (first_n >= tile.n || k_tile >= tile.end_k_tile) return;
+  const Group& record = problem.record(tile.group);
+  const u64 first_atom = u64(first_n / kAtomRows) * ceil_div(tile.k, kTileK) + k_tile;
+  const u32 k_tiles = min(tile.end_k_tile - k_tile, PREFETCHED_K_TILES);
+  if (PREPARED) return tma_prefetch_1d(record.weights + first_atom * kRepackedTileBytes, k_tiles * kRepackedTileBytes);
+  tma_prefetch(problem.maps() + record.weight_map, k_tile * (kTileK / 2), first_n, 0);
+  tma_prefetch_1d(record.weight_scales + first_atom * kAtomBytes, k_tiles * kAtomBytes);
+}

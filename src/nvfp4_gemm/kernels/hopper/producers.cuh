@@ -12,7 +12,6 @@ __device__ __forceinline__ void schedule_tiles(const Problem& problem, Storage& 
     tile.requests_next = scheduler.claims_tiles();
     if (iter == 0) cluster_wait();
     if (tile.first_k_tile > 0) {
-      if (iter == 0) ActivationGate::resume_dequant_in_cluster(storage, tile);
       pdl_wait();
       if (!Fixup::wait(problem, blockIdx.x / kCtas)) tile.first_k_tile = 0;
     }
@@ -105,11 +104,14 @@ __device__ __forceinline__ void load_activations(const Problem& problem, Storage
   for (u32 iter = 0;; ++iter) {
     const Tile tile = storage.queue.wait_tile(iter);
     const Group& record = problem.record(tile.group);
-    const TensorMap* map = problem.maps() + record.activation_map;
+    // Every instruction that this thread spends on a stage counts. Dequantized activations have a map for each block_m,
+    // whose box is a whole tile. Others would need those encoded on every call, and come in several small boxes.
+    const u32 block_m = wgmma_block_m(tile.tokens);
+    const TensorMap* map = problem.maps() + record.activation_map + (NVFP4 ? wgmma_block_m_index(block_m) : 0);
     // The k-tiles of dequantized activations lie one below the other, in a single matrix.
     const u32 own_matrix = problem.matrix(tile.group), matrix = NVFP4 ? 0 : own_matrix;
     const u32 rows_per_k_tile = NVFP4 ? record.tokens : 0;
-    const u32 first_map_row = tile.first_token + record.first_dequantized_row +
+    const u32 first_map_row = tile.first_token + (NVFP4 ? record.first_dequantized_row : 0) +
                               own_matrix * rows_per_k_tile * round_up(tile.k_tiles(), kLoadKTiles);
     if (tile.first_k_tile < tile.end_k_tile) {
       if (problem.table)
@@ -117,18 +119,10 @@ __device__ __forceinline__ void load_activations(const Problem& problem, Storage
       else
         prefetch_tensor_map(map);
     }
-    if (tile.tokens == 0) {
-      gate.resume_dequant();
-      drain();
-      return;
-    }
+    if (tile.tokens == 0) return drain();
     storage.queue.release(iter);
-    if (tile.first_k_tile == tile.end_k_tile) {
-      gate.resume_dequant();
-      continue;
-    }
+    if (tile.first_k_tile == tile.end_k_tile) continue;
 
-    const u32 block_m = wgmma_block_m(tile.tokens);
     if (block_m != pipeline.block_m && pipeline.block_m) drain();  // the last tile's epilogue hides this wait
     pipeline.set_block_m(block_m);
 
@@ -139,7 +133,8 @@ __device__ __forceinline__ void load_activations(const Problem& problem, Storage
     const u32 stages = opaque(pipeline.stages(block_m)), stage_bytes = opaque(pipeline.stage_bytes(block_m));
     const u32 real_k_tiles = opaque(round_up(tile.end_k_tile, kLoadKTiles));
     const u32 first_stage = opaque(shared_address(storage.activations));
-    const u32 loaded_tokens = opaque(round_up(tile.tokens, kBoxTokens));  // later tokens' results are dropped
+    // Later tokens' results are dropped.
+    const u32 loaded_tokens = opaque(NVFP4 ? block_m : round_up(tile.tokens, kBoxTokens));
     const u32 end_k_tile = opaque(tile.padded_end_k_tile());
     gate.move_to(tile);
     u32 own_k_tile = tile.first_k_tile + cluster_rank() * kRowKTiles;
@@ -161,7 +156,7 @@ __device__ __forceinline__ void load_activations(const Problem& problem, Storage
 #pragma unroll
         for (u32 token = 0; token < HopperPolicy::kMaxBlockM; token += kBoxTokens) {
           tma_load_multicast(buffer + token * kRowBytes, map, column, row + token, matrix, full, 0b11);
-          if (token + kBoxTokens >= loaded_tokens) break;
+          if (NVFP4 || token + kBoxTokens >= loaded_tokens) break;
         }
       }
     }

@@ -1,4 +1,4 @@
-// The static tile scheduler of the narrow and medium builds. It numbers tiles by group, then along N, then along M, and
+// The static tile scheduler of all builds but the wide one. It numbers tiles by group, then along N, then along M, and
 // CTAs take them round-robin. So tiles that share weights run at the same time, and find them in L2.
 //
 // It needs none of scheduler.cuh's estimates, and so starts sooner. A warp looks at a window of 32 groups at a time,
@@ -36,6 +36,19 @@ __device__ __forceinline__ void for_each_run(const Problem& problem, u32 warp, A
     __syncwarp();
     finish(run);
   }
+}
+
+// Every warp calls it.
+template <class Problem>
+__device__ __forceinline__ void count_tiles(const Problem& problem, TileShape shape, u32 warp, u32 (&run_tiles)[32]) {
+  u32 tiles = 0;
+  for_each_run(
+      problem, warp, [&](const Extent& extent) { tiles += shape.tiles(extent); },
+      [&](u32 run) {
+        const u32 total = __reduce_add_sync(kAllLanes, tiles);
+        if (lane_index() == 0) run_tiles[run] = total;
+        tiles = 0;
+      });
 }
 
 // Returns the entry of this lane's run, or zero if there is no such run.

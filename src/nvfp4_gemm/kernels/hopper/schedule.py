@@ -21,6 +21,12 @@ _START_COST = 120
 _K_TILES = BLOCK_K // TILE_K
 
 
+def padded_block_m(tokens: int) -> int:
+    """Return the smallest `wgmma` of ptx/wgmma.cuh that holds so many tokens."""
+    is_fine = 32 < tokens <= 128 or 160 < tokens <= 224
+    return round_up(tokens, 16 if is_fine else 32)
+
+
 class Costs:
     """The unit is the time in which the tensor cores multiply one token by 128 rows and 256 k."""
 
@@ -34,8 +40,7 @@ class Costs:
         self._unrolls = variant.constant("PREPARED") or variant.constant("NVFP4")
 
     def k_block(self, tokens: int) -> int:
-        is_fine = 32 < tokens <= 128 or 160 < tokens <= 224
-        block_m = round_up(tokens, 16 if is_fine else 32)
+        block_m = padded_block_m(tokens)
         if self._is_fp8:
             return 66 + block_m * 10 // 32
         dequantizing = 56 + block_m * 21 // 32 if self._is_bfloat16 else 50 + block_m * 20 // 32
@@ -94,7 +99,9 @@ def listed_schedule(
     else:
         # A share is longer than any tile, so no tile is split twice and partials are ready in time.
         share = max(ceil_div(first_costs[-1], workers), largest + costs.ends(costs.widest))
-        splits = [
+        # A split costs each worker another prologue and epilogue, so whole tiles may be faster.
+        with_split = share + costs.ends(max(block.tokens for block in m_blocks))
+        splits = _whole_tiles(with_split, m_blocks, workers) or [
             _split_at(worker * share, m_blocks, first_tiles, first_costs, costs)
             for worker in range(workers + 1)
         ]
@@ -120,6 +127,21 @@ def _cut_along_m(groups: Sequence[Group], costs: Costs, workers: int) -> list[MB
             n_blocks = ceil_div(group.n, costs.block_n)
             m_blocks.append(MBlock(index, first, tokens, n_blocks, group.k, costs.tile(tokens, group.k)))
     return m_blocks
+
+
+def _whole_tiles(most_cost: int, m_blocks: Sequence[MBlock], workers: int) -> list[tuple[int, int]] | None:
+    """Return the most even splits between tiles, or None if they give a worker more than this cost."""
+    first_costs = [0, *itertools.accumulate(block.cost for block in m_blocks for _ in range(block.n_blocks))]
+
+    def filled_to(cost: int) -> list[tuple[int, int]] | None:
+        tiles = [0]
+        for _ in range(workers):
+            tiles.append(bisect.bisect_right(first_costs, first_costs[tiles[-1]] + cost) - 1)
+        return [(tile, 0) for tile in tiles] if tiles[-1] == len(first_costs) - 1 else None
+
+    if not filled_to(most_cost):
+        return None
+    return filled_to(bisect.bisect_left(range(most_cost), True, key=lambda cost: bool(filled_to(cost))))
 
 
 def _split_at(

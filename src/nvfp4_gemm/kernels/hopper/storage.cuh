@@ -1,5 +1,6 @@
 // The Hopper kernel's sizes, costs and shared memory.
 #pragma once
+#include "hopper/dequant_unit.cuh"
 #include "hopper/stream_k_fixup.cuh"
 #include "hopper/precision.cuh"
 #include "scheduler.cuh"
@@ -12,7 +13,7 @@ constexpr u32 kMathThreads = 32 * kMathWarps;
 constexpr u32 kWeightStages = 4;
 constexpr u32 kWeightStageBytes = kKTilesPerBlock * kRepackedTileBytes;
 constexpr u32 kMaxActivationStages = 8;
-constexpr u32 kActivationPipelineBytes = (FP8 ? 128 : 135) * 1024;
+constexpr u32 kActivationPipelineBytes = (FP8 ? 128 : NVFP4 ? 130 : 135) * 1024;
 constexpr u32 kBoxTokens = BOX_TOKENS;
 constexpr u32 kStagedTokens = 64;
 constexpr u32 kStoreBarriers = 1;  // the first of two named barriers, one for each math warpgroup
@@ -55,8 +56,7 @@ using Fixup = StreamKFixup<kCtas, kMathThreads>;
 
 // A tile of zero tokens ends the kernel.
 struct alignas(16) Tile : WorkTile {
-  u32 requests_next;    // warp 1 must arrive at `tile_wanted` before the scheduler claims another tile
-  u32 resumed_dequant;  // the scheduler has arrived at `rest_wanted`, so warp 2 must not
+  u32 requests_next;  // warp 1 must arrive at `tile_wanted` before the scheduler claims another tile
 
   __device__ __forceinline__ u32 k_tiles() const { return ceil_div(k, kTileK); }
 
@@ -71,7 +71,7 @@ struct Storage {
   u8 weights[kWeightStages][kWeightStageBytes];
   u8 activations[kActivationPipelineBytes];
   u8 results[kMathWarps / 4][kStagedTokens * 128];
-  u8 bounce[1024];  // warp 3's, for dequantizing. The math warps use `results`
+  u8 bounce[NVFP4 ? kBounceBytes : 16];  // warp 3's, for dequantizing. The math warps use `results`
 #if FP8
   MagnitudeTable magnitudes;
   float row_scales[kMathWarps / 4][HopperPolicy::kMaxBlockM];
@@ -80,8 +80,8 @@ struct Storage {
   u64 weights_full[kWeightStages], weights_empty[kWeightStages];
   u64 activations_full[kMaxActivationStages], activations_empty[kMaxActivationStages];
   u64 tile_wanted, partials_stored;
-  u64 share_claimed, start_stored, rest_wanted, share_stored, activations_dequantized;
-  u32 share_was_taken;
+  u64 share_claimed, start_stored, share_stored, activations_converted;
+  uint2 own_units;  // the range in which the units of this CTA's share are to be converted
   SchedulerStorage<HopperPolicy> schedule;
 };
 static_assert(kWeightStageBytes % 1024 == 0 && kActivationPipelineBytes % 1024 == 0, "the swizzle repeats at 1 KiB");

@@ -8,8 +8,9 @@ from nvfp4_gemm.kernels.layout.operands import (
 )
 from nvfp4_gemm.kernels.layout.staging import Stager, swizzled_rows_map
 from nvfp4_gemm.planning.launch_plan import Packed, PlanBuilder
-from nvfp4_gemm.planning.problem import ATOM_ROWS, Group, Problem, Quantized
+from nvfp4_gemm.planning.problem import ATOM_ROWS, Form, Group, Problem, Quantized
 from nvfp4_gemm.planning.records import GROUP, Fields, group_fields, problem_fields
+from nvfp4_gemm.runtime.device import DeviceFacts
 
 
 def weight_fields(group: Group, stager: Stager, table: Packed, shared_fields: Fields) -> Fields:
@@ -49,3 +50,18 @@ def append_groups(table: Packed, records: list[Fields], shared_fields: Fields) -
     shared_fields["map_count"] = len(table.maps)
     for record in records:
         table.append(GROUP.pack(record))
+
+
+def prefetchable_bytes(problem: Problem) -> int:
+    """Return the activations' size, or zero unless prefetch_activations.cuh can and should read them."""
+    # With counts much is padding, settled activations were just written, and gathered ones have fewer rows.
+    if problem.form == Form.COUNTS or problem.is_settled or problem.source_rows is not None:
+        return 0
+    activations = [group.a for group in problem.groups]
+    parts = [part for a in activations for part in ((a.data, a.scales) if isinstance(a, Quantized) else (a,))]
+    return sum(part.size * part.item_bytes for part in parts) if all(part.is_dense for part in parts) else 0
+
+
+def count_prefetch_ctas(nbytes: int, ctas: int, facts: DeviceFacts) -> int:
+    """Return how many of these CTAs prefetch. Many bytes would hold up the first weights."""
+    return 1 << min(ctas, facts.sm_count).bit_length() - 1 if 0 < nbytes <= facts.l2_bytes // 8 else 0

@@ -3,6 +3,8 @@
 from nvfp4_gemm.compiler.variant import TABLE_BYTES, Variant
 
 _SM_SHARED_BYTES = 227 * 1024
+_PASS_SHARED_BYTES = 5632  # with the 1 KiB that the driver reserves for a CTA
+_NVFP4_TABLE_BYTES = TABLE_BYTES + 12 * 128  # the wide build's has twelve more tensor maps
 _HALF_TYPES = ("float16", "bfloat16")
 _EXACT_TYPES = ("nvfp4", *_HALF_TYPES)
 
@@ -12,7 +14,6 @@ def _build(
     folder: str,
     key: tuple[bool, str],
     shared_bytes: int,
-    ptxas_level: int = 3,
     runs_beside_gemm: bool = False,
     **sizes: int,
 ) -> Variant:
@@ -31,7 +32,6 @@ def _build(
         tuple((defines | sizes).items()),
         shared_bytes,
         runs_beside_gemm=runs_beside_gemm,
-        ptxas_level=ptxas_level,
     )
 
 
@@ -43,9 +43,7 @@ WIDE = {
         "prepared" if key[0] else "raw",
         "hopper",
         key,
-        _SM_SHARED_BYTES,
-        # It compiles sooner, and its mainloops run faster for staying nearer to the source's order.
-        ptxas_level=1,
+        _SM_SHARED_BYTES - (0 if key[1] in _HALF_TYPES else _PASS_SHARED_BYTES),
         CTAS=2,
         THREADS=384,
         MATH_WARPS=8,
@@ -53,6 +51,7 @@ WIDE = {
         MIN_BLOCK_M=32,
         MAX_BLOCK_M=256,
         BOX_TOKENS=16,
+        TABLE_BYTES=_NVFP4_TABLE_BYTES if key[1] == "nvfp4" else TABLE_BYTES,
         DEQUANT_UNIT_TOKENS=8,
         DEQUANT_BATCH_K_TILES=4,
         PREFETCHED_K_TILES=4,
@@ -88,6 +87,11 @@ NARROW = {
     for key in (*_PREPARED, (False, "nvfp4"))
 }
 
+RELAY = {
+    key: _build("relay", "hopper/relay", key, 80 * 1024, THREADS=256, BLOCK_M=8, BLOCK_N=16, K_TILES=8)
+    for key in _PREPARED
+}
+
 # These are known by whether they are a layer's second GEMM, which adds up each token's results.
 # The first takes over half of an SM's shared memory, and one CTA of the second fits in the rest.
 _PAIR_STAGES, _PAIR_STAGE_BYTES = 8, 704
@@ -108,11 +112,42 @@ PAIRS = {
     for activation_type in _HALF_TYPES
 }
 
-QUANTIZE_ROWS = Variant(
-    "fp8_quantize_rows",
-    "hopper/fp8/quantize_rows.cu",
-    "fp8_quantize_rows",
-    ("sm_90a",),
-    (("THREADS", 128), ("WARP_K", 2048), ("TABLE_BYTES", TABLE_BYTES)),
-    runs_beside_gemm=True,
-)
+
+def _pass(name: str, source: str, entry: str, ptxas_level: int = 3, **defines: int) -> Variant:
+    """A pass has the registers that the wide build leaves."""
+    common = {"THREADS": 128, "REGISTERS": 32, "TABLE_BYTES": TABLE_BYTES}
+    return Variant(
+        name,
+        source,
+        entry,
+        ("sm_90a",),
+        tuple((common | defines).items()),
+        runs_beside_gemm=True,
+        ptxas_level=ptxas_level,
+    )
+
+
+# By whether it must fit beside the wide build. If not, it has the registers to read a row only once.
+QUANTIZE_ROWS = {
+    is_early: _pass(name, "hopper/fp8/quantize_rows.cu", "fp8_quantize_rows", NVFP4=0, **sizes)
+    for is_early, name, sizes in (
+        (False, "fp8_quantize_rows", {"WORDS": 4, "REGISTERS": 72}),
+        (True, "fp8_quantize_few_rows", {"WORDS": 1}),
+    )
+}
+
+# By whether the weights are prepared, which decides the order of k.
+DEQUANTIZE_TOKENS = {
+    is_prepared: _pass(
+        f"hopper_tokens_for_{'prepared' if is_prepared else 'raw'}",
+        "hopper/dequantize_tokens.cu",
+        "hopper_dequantize_tokens",
+        ptxas_level=1,  # higher ones spill
+        PREPARED=int(is_prepared),
+        BFLOAT16=0,
+        DEQUANT_UNIT_TOKENS=8,
+        DEQUANT_BATCH_K_TILES=2,
+        TABLE_BYTES=_NVFP4_TABLE_BYTES,
+    )
+    for is_prepared in (False, True)
+}

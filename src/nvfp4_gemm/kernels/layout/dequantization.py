@@ -21,7 +21,7 @@ class DequantUnit(NamedTuple):
     k_tile_step: int  # a batch has a multiple of so many k-tiles, and K is padded to one
     shift: int
     batch_k_tiles: int
-    start_k_tiles: int  # the k-tiles that are ready before a typical unit's last batch
+    start_k_tiles: int  # the k-tiles of every unit's first batch, if a typical unit has more
 
 
 def count_m_blocks(shape: tuple[int, ...], unit_tokens: int) -> int:
@@ -29,7 +29,13 @@ def count_m_blocks(shape: tuple[int, ...], unit_tokens: int) -> int:
 
 
 def choose_unit(
-    problem: Problem, unit_tokens: int, batch_k_tiles: int, warps: int, max_k_tiles: int, k_tile_step: int = 1
+    problem: Problem,
+    unit_tokens: int,
+    batch_k_tiles: int,
+    warps: int,
+    max_k_tiles: int,
+    k_tile_step: int = 1,
+    least_batches: int = 2,
 ) -> DequantUnit:
     """Return units of about `max_k_tiles` at most, and small enough to give each of `warps` one."""
     m_blocks = tokens = steps = 0
@@ -41,10 +47,12 @@ def choose_unit(
     filling_shift = min(warps // m_blocks, 2 * mean_steps - 1).bit_length() - 1
     shift = max(filling_shift, (ceil_div(mean_steps * k_tile_step, max_k_tiles) - 1).bit_length())
     unit_steps = ceil_div(mean_steps, 1 << shift)
-    # With warps to fill, a unit has at least two batches, so that the mainloop can start on the first.
-    batches = max(ceil_div(unit_steps * k_tile_step, batch_k_tiles), min(unit_steps, 2) if warps else 1)
+    # With warps to fill, a unit has several batches, so that the mainloop can start on the first.
+    batches = max(
+        ceil_div(unit_steps * k_tile_step, batch_k_tiles), min(unit_steps, least_batches) if warps else 1
+    )
     batch_k_tiles = ceil_div(unit_steps, batches) * k_tile_step
-    start_k_tiles = min((batches - 1) * batch_k_tiles << shift, 0xFFFF)
+    start_k_tiles = min(batch_k_tiles << shift, 0xFFFF) if batches > 1 else 0
     return DequantUnit(unit_tokens, k_tile_step, shift, batch_k_tiles, start_k_tiles)
 
 

@@ -89,6 +89,11 @@ __device__ constexpr u32 wgmma_block_m(u32 rows) {
   return is_fine ? round_up(rows, 16) : round_up(rows, 32);
 }
 
+// Returns the place of one of those sizes in their list.
+__device__ constexpr u32 wgmma_block_m_index(u32 block_m) {
+  return block_m / kBlockMStep - 2 - (block_m > 128) - (block_m > 224);
+}
+
 #if FP8
 #define WGMMA_TYPES "k32.f32.e4m3.e4m3"
 #define WGMMA_LAYOUT ""

@@ -44,11 +44,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   wait_for_sizes(problem);
   storage.tile_counts.count(problem, warp);
   __syncthreads();
+  // In FP8 the math warps also hold the rows' scales, and the producers have registers to spare.
   if (warp < kMathWarps) {
+    if (FP8) setmaxnreg_inc<104>();
     pdl_wait();
     pdl_launch_dependents();
     Mainloop(storage, warp).run(problem);
   } else {
+    if (FP8) setmaxnreg_dec<64>();
     produce_stages(problem, storage, warp - kMathWarps);
   }
 }

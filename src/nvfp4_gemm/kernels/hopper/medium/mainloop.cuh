@@ -41,14 +41,28 @@ class Mainloop {
         row_scales[part] = storage_.row_scales[stage()][part * kPartTokens + lane_index() % kPartTokens];
 #endif
       release();
-      if (first_n >= info.end_n) continue;
-      const WarpEpilogue epilogue(destination, problem.activation, problem.out_type, first_n, info.end_n,
-                                  shared_address(storage_.results[warp_]));
+      if (uniform(first_n >= info.end_n)) continue;
+      const auto epilogue_of = [&](u32 lane) {
+        return WarpEpilogue(destination, problem.activation, problem.out_type, first_n, info.end_n,
+                            shared_address(storage_.results[warp_]), lane);
+      };
+      if (uniform(WarpEpilogue::is_plain(destination, problem.activation, problem.out_type, info.end_n))) {
+        // Without `opaque`, what depends on the lane would take registers all through the mainloop.
+        const WarpEpilogue epilogue = epilogue_of(opaque(lane_index()));
+        if (problem.out_type == kFloat16)
+          store_plain<kFloat16>(epilogue, tokens, row_scales);
+        else
+          store_plain<kBfloat16>(epilogue, tokens, row_scales);
+        __syncwarp();  // without this and the one below, ptxas keeps nothing in uniform registers
+        continue;
+      }
+      const WarpEpilogue epilogue = epilogue_of(lane_index());
 #pragma unroll 1
       for (u32 part = 0; part < parts; ++part) {
         Part acc;
         Accumulators::read_part<kPartTokens / 2, MAX_BLOCK_M / kPartTokens>(part, reinterpret_cast<float*>(acc));
         epilogue.store(acc, part * kPartTokens, tokens, row_scales[0]);
+        __syncwarp();
 #pragma unroll
         for (u32 i = 1; i < MAX_BLOCK_M / kPartTokens; ++i) row_scales[i - 1] = row_scales[i];
       }
@@ -56,6 +70,18 @@ class Mainloop {
   }
 
  private:
+  // With a short K the epilogue is a third of the work, so its usual case is unrolled.
+  template <ElementType kType, u32 kPart = 0>
+  static __device__ __forceinline__ void store_plain(const WarpEpilogue& epilogue, u32 tokens,
+                                                     const float* row_scales) {
+    constexpr u32 kNextToken = (kPart + 1) * kPartTokens;
+    Part acc;
+    Accumulators::read<kPart * kPartTokens / 2, kPartTokens / 2>(reinterpret_cast<float*>(acc));
+    epilogue.store_plain<kType>(acc, kPart * kPartTokens, tokens, row_scales[kPart]);
+    if constexpr (kNextToken < MAX_BLOCK_M)
+      if (tokens > kNextToken) store_plain<kType, kPart + 1>(epilogue, tokens, row_scales);
+  }
+
   // Under swap-AB block_m is the N of the wgmma instruction, so the loop is compiled once for each count of parts.
   template <u32 kFirst, u32 kCount>
   __device__ __forceinline__ void multiply(u32 parts, u32 k_tiles) {

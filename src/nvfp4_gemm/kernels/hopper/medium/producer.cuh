@@ -31,12 +31,18 @@ class TileLoader {
     }
   }
 
-  // A whole warp calls it. The tokens are in place for wgmma when it returns.
-  __device__ __forceinline__ void load_tokens(u32 first, u32 end) const {
-    if (NVFP4)
-      dequantize_tokens(first, end);
-    else
+  // A whole warp calls these two. After the second, the tokens are in place for wgmma.
+  __device__ __forceinline__ void begin_tokens(u32 first, u32 end) const {
+    if (!NVFP4)
       copy_tokens(first, end);
+    else if (end - first > 2)
+      dequantize_tokens<2>(first);
+    else if (end > first)
+      dequantize_tokens<1>(first);
+  }
+
+  __device__ __forceinline__ void finish_tokens() const {
+    if (!NVFP4) cp_async_wait<0>();
     fence_proxy_async();
   }
 
@@ -66,33 +72,19 @@ class TileLoader {
       }
     }
     cp_async_commit();
-    cp_async_wait<0>();
   }
 
-  // It loads the next eight tokens before it dequantizes these.
-  __device__ __forceinline__ void dequantize_tokens(u32 first, u32 end) const {
+  template <u32 kPairs>
+  __device__ __forceinline__ void dequantize_tokens(u32 first) const {
+    constexpr u32 kEights = 6 / kPairs;  // as many as the registers hold
     const PackedTokens packed(problem_, record_, problem_.matrix(tile_.group));
-    TokenBlocks next[2];
-    const auto load = [&](u32 first_token) {
-      const u32 token = first_token + lane_index() / 4;
-      const TokenReader reader(packed, tile_.first_token + token, token < tile_.tokens, tile_.k);
-      next[0] = reader.load(first);
-      next[1] = reader.load(first + 2, first + 2 < end);
-      reader.prefetch(first + kStages * layout_.k_tiles());
-      __syncwarp();
-    };
-    load(0);
+    const StageTokens tokens{packed, tile_.first_token, tile_.tokens, tile_.k};
 #pragma unroll 1
-    for (u32 token = 0; token < tile_.tokens; token += kWarpTokens) {
-      const TokenBlocks current[] = {next[0], next[1]};
-      load(token + kWarpTokens);
-      const u32 row = stage_ + (token + lane_index() % 8) * kRowBytes;
-#pragma unroll
-      for (u32 i = 0; i < kKTilesPerBlock; ++i)
-        if (first + i / 2 * 2 < end)
-          current[i / 2].store(
-              i % 2, [&](u32 word) { return row + i * layout_.token_tile_bytes() + (word ^ lane_index() % 8) * 16; });
-    }
+    for (u32 token = 0; token < tile_.tokens; token += kEights * kWarpTokens)
+      tokens.dequantize<kEights, kPairs>(token, first, [&](u32 own, u32 k_index, u32 word) {
+        return stage_ + own * kRowBytes + k_index * layout_.token_tile_bytes() + (word ^ lane_index() % 8) * 16;
+      });
+    tokens.prefetch(first + kStages * layout_.k_tiles(), 2 * kPairs);
   }
 
   const Problem& problem_;
@@ -118,7 +110,7 @@ __device__ __forceinline__ void produce_stages(const Problem& problem, Storage& 
       if (elect_one()) loader.copy_weights(first, end, full);
       __syncwarp();
       pdl_wait();
-      loader.load_tokens(first, end);
+      loader.begin_tokens(first, end);
       if (turn + 1 == turns) {
         const Destination destination = load_destination(problem, tile.group, tile.first_token);
         if (lane_index() == 0) storage.destinations[stage] = destination;
@@ -130,6 +122,7 @@ __device__ __forceinline__ void produce_stages(const Problem& problem, Storage& 
 #endif
       }
       if (turn == 0 && lane_index() == 0) storage.infos[stage] = {tile.tokens, tile.first_n, tile.end_n, k_tiles};
+      loader.finish_tokens();
       mbarrier_arrive(full);
     }
     turn -= turns;

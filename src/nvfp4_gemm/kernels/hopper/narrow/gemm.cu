@@ -37,7 +37,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 
   prefetch_sizes(problem);
   wait_for_sizes(problem);
-  count_tiles(problem, warp, storage.run_tiles);
+  count_tiles(problem, tile_shape(), warp, storage.run_tiles);
   __syncthreads();
   if (warp < kMathWarps) {
     pdl_wait();

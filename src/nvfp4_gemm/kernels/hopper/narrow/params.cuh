@@ -1,4 +1,4 @@
-// The narrow build's parameters. hopper/narrow/plan.py packs them.
+// The parameters of the narrow and relay builds. hopper/narrow/plan.py packs them.
 #pragma once
 #include "problem.cuh"
 

@@ -8,7 +8,9 @@
 class TileLoader {
  public:
   __device__ __forceinline__ TileLoader(const Problem& problem, const Tile& tile)
-      : tile_(tile), packed_(problem, problem.record(tile.group), problem.matrix(tile.group)) {
+      : tile_(tile),
+        packed_(problem, problem.record(tile.group), problem.matrix(tile.group)),
+        first_eight_(packed_, tile.first_token + lane_index() / 4, lane_index() / 4 < tile.tokens, tile.k) {
     const Group& record = problem.record(tile.group);
     const ExpertStrides& strides = problem.expert_strides;
     const u32 expert = problem.expert(tile.group), matrix = problem.matrix(tile.group);
@@ -51,21 +53,27 @@ class TileLoader {
 
  private:
   __device__ __forceinline__ void dequantize_tokens(u32 k_tile, Stage& stage) const {
-#pragma unroll 1
-    for (u32 first = 0; first < tile_.tokens; first += kWarpTokens) {
-      const u32 token = first + lane_index() / 4, row = shared_address(stage.tokens[first + lane_index() % 8]);
-      const TokenReader reader(packed_, tile_.first_token + token, token < tile_.tokens, tile_.k);
-      const TokenBlocks loaded[] = {reader.load(k_tile), reader.load(k_tile + 2)};
+    const auto address_of = [&](u32 token, u32 k_index, u32 word) {
+      return shared_address(stage.tokens[token]) + k_index * kRowBytes + word * 16;
+    };
+    // Most tiles have no more than eight tokens, whose addresses are then worked out only once.
+    if (tile_.tokens <= kWarpTokens) {
+      const TokenBlocks loaded[] = {first_eight_.load(k_tile), first_eight_.load(k_tile + 2)};
 #pragma unroll
       for (u32 i = 0; i < kKTilesPerBlock; ++i)
-        loaded[i / 2].store(i % 2, [&](u32 word) { return row + i * kRowBytes + word * 16; });
+        loaded[i / 2].store(i % 2, [&](u32 word) { return address_of(lane_index() % 8, i, word); });
+      return;
     }
+    const StageTokens tokens{packed_, tile_.first_token, tile_.tokens, tile_.k};
+    tokens.prefetch(k_tile + kStages * kKTilesPerBlock, kKTilesPerBlock);
+    tokens.dequantize<2, 2>(0, k_tile, address_of);
   }
 
   static constexpr u32 kStreamedBytes = PREPARED ? kRepackedTileBytes : kAtomBytes;
 
   const Tile& tile_;
   const PackedTokens packed_;
+  const TokenReader first_eight_;
   const TensorMap* map_;
   u64 stream_, tokens_;
   i64 token_stride_;

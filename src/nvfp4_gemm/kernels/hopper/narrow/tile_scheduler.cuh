@@ -14,18 +14,6 @@ struct Tile {
 __device__ constexpr TileShape tile_shape() { return {MAX_BLOCK_M, 7}; }
 static_assert(kAtomRows == 1 << tile_shape().n_shift);
 
-// Every warp calls it.
-__device__ __forceinline__ void count_tiles(const Problem& problem, u32 warp, u32 (&run_tiles)[32]) {
-  u32 tiles = 0;
-  for_each_run(
-      problem, warp, [&](const Extent& extent) { tiles += tile_shape().tiles(extent); },
-      [&](u32 run) {
-        const u32 total = __reduce_add_sync(kAllLanes, tiles);
-        if (lane_index() == 0) run_tiles[run] = total;
-        tiles = 0;
-      });
-}
-
 // A whole warp uses it.
 class TileScheduler {
  public:

@@ -1,0 +1,1 @@
+"""The build of `hopper` for a few tiles with a long K."""
