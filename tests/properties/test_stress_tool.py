@@ -138,6 +138,13 @@ def test_a_sanitizers_verdict(text, status, total, missing, verdict, monkeypatch
         sanitizing.require_clean(processes, {"one", "two"})
 
 
+def test_the_reports_of_all_processes_are_shown():
+    reports = [f"========= Race reported in {kernel}" for kernel in ("one", "two")]
+    processes = [subprocess.CompletedProcess([], 1, report) for report in reports]
+    with pytest.raises(MismatchError, match=r"(?s)reported in one.*reported in two"):
+        sanitizing.require_clean(processes, set())
+
+
 def stress_run(*arguments):
     command = ["bash", SCRIPT, "--simulate", "sm_100a", "--seed", "15", "--problems", "3", *arguments]
     environment = os.environ | {"PYTHON": sys.executable}

@@ -39,6 +39,7 @@ FEW_TOKENS = Case("few tokens", (3, 0, 9), 136, 80, spare_rows=0)
 CUT = Case("a tile is split by stream-K", (17, 20, 24), 136, 1296)
 ON_DEMAND = Case("tiles on demand", (40,) * 36, 8, 32)
 FEW_TOKENS_LONG_K = Case("few tokens and a long K", (1, 17, 2, 1, 5), 136, 1296)
+RELAYED = Case("a K that comes round to the first warp again", (3, 9), 24, 4624)
 SPLIT = Case("splits of K that wrap their pipeline", (3, 60), (136, 8), (80, 4624), bias_type="float32")
 WIDE = Case("the widest tiles", (250, 256, 244), 8, 80)
 WIDE_LONG_K = Case("the widest tiles and a long K", (250,) * 5, 40, 512, scale_layout="rows")
@@ -81,14 +82,16 @@ def run_share(tool: str, share: int, shares: int, simulate: str | None) -> None:
 
 def require_clean(processes: list[CompletedProcess[str]], required_builds: set[str]) -> None:
     """The exit status is not enough, as racecheck's warnings may leave it at 0."""
-    reached = set()
+    reached, faults = set(), []
     for process in processes:
         lines = [line.strip() for line in process.stdout.splitlines()]
         reports = [line for line in lines if line.startswith(_PREFIX) and not _ROUTINE.fullmatch(line)]
         finished = [line.removeprefix(_FINISHED).split() for line in lines if line.startswith(_FINISHED)]
         if process.returncode or reports or not finished:
-            raise MismatchError(f"a process ended with status {process.returncode}:\n{process.stdout}")
+            faults.append(f"a process ended with status {process.returncode}:\n{process.stdout}")
         reached.update(*finished)
+    if faults:
+        raise MismatchError("\n".join(faults))
     if missed := required_builds - reached:
         raise MismatchError(f"no check reaches {', '.join(sorted(missed))}")
 
@@ -152,6 +155,11 @@ def checks(device: Device, tool: str) -> dict[str, Callable[[], None]]:
             found[f"{SPLIT.name}, {dtype}"] = lambda case=split: run_linear_case(case, SPLIT_K_BUILD, small())
         for dtype in ("float16", "bfloat16"):
             add_layer(_PAIRS_LAYER, LayerWay(dtype, None), "hopper (narrow build)")
+        add(FEW_TOKENS, "nvfp4", Form.LISTED, True)
+        add(replace(FEW_TOKENS, precision="fp8"), "bfloat16", Form.LISTED, True)
+        found[f"{RELAYED.name}, hopper"] = partial(
+            run_small, RELAYED, Way(Form.OFFSETS, True), "hopper (relay build)"
+        )
         add(replace(ONE_TILE, precision="fp8"), "float16", Form.LISTED, False)
         add(replace(CUT, precision="fp8"), "bfloat16", Form.OFFSETS, True)
         add(replace(FEW_TOKENS, k=2064, precision="fp8"), "bfloat16", Form.COUNTS, True)
