@@ -42,7 +42,10 @@ class Conversion {
   // A warp sets up its first unit before it knows whether that is claimed, or belongs to a group.
   __device__ __forceinline__ void convert_own_share(u32 math_warp) const {
     const u32 first_unit = math_warp * shares() + blockIdx.x, step = kMathWarps * shares();
-    u8* bounce = storage_.results[0] + math_warp * kBounceBytes;
+    // A warp stays in its own warpgroup's buffer, since the other warpgroup's epilogue does not wait for it.
+    constexpr u32 kWarpBytes = sizeof(Storage::results) / kMathWarps;
+    static_assert(kBounceBytes <= kWarpBytes);
+    u8* bounce = storage_.results[0] + math_warp * kWarpBytes;
     Live live;
     u32 index = first_unit;
 #pragma unroll 1
