@@ -1,5 +1,6 @@
 """Calls that share a launch plan: with other arrays, and with other token counts of one bucket."""
 
+import copy
 import itertools
 
 import numpy as np
@@ -20,6 +21,7 @@ from operands import assert_equal, decoded, moved, nans, product, random_tensor,
 import nvfp4_gemm as nv
 from nvfp4_gemm.checking.placement import POISON, Placed, poisoned_output
 from nvfp4_gemm.execution import plan_cache
+from nvfp4_gemm.execution.operands import read_array
 from nvfp4_gemm.gemm import functions
 from nvfp4_gemm.kernels.dispatch import refusal
 from nvfp4_gemm.planning.buckets import MOST_BUCKETED_TOKENS, bucket_of
@@ -227,6 +229,31 @@ def test_a_known_signature_hides_no_error(change, error, message):
     with pytest.raises(error, match=message):
         gemm(**change(gemm.rows))
     assert len(gemm.device.launches) == launches
+
+
+def test_interleaved_arrays_are_read_again_only_when_they_lie_differently(monkeypatch):
+    reads, read = [], functions.stacked_call
+    monkeypatch.setattr(functions, "stacked_call", lambda *given: reads.append(given) or read(*given))
+    gemm = Gemm()
+
+    def call_on_columns(a_start, out_start):
+        matrix = Placed(gemm.device, np.ones((19, 240), np.float16))
+        a, out = copy.copy(matrix.array), copy.copy(matrix.array)
+        for columns, start in (a, a_start), (out, out_start):
+            columns.address += 2 * start
+            columns.shape = 19, 80
+        before = len(reads)
+        gemm(a=a, out=out)
+        assert (matrix.elements(matrix.read_memory())[:, out_start : out_start + 80] == expected).all()
+        return len(reads) - before
+
+    expected = read_array(gemm.arguments["out"], gemm.device, gemm.device.stream(None))
+    assert [call_on_columns(0, 80) for _ in range(3)] == [1, 1, 0]
+    with pytest.raises(ValueError, match="out overlaps a"):
+        call_on_columns(0, 72)
+    assert [call_on_columns(*starts) for starts in ((80, 160), (80, 0))] == [0, 1]
+    with pytest.raises(ValueError, match="out overlaps a"):
+        call_on_columns(72, 0)
 
 
 def test_an_error_names_the_real_count():

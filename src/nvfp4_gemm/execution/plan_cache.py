@@ -41,6 +41,7 @@ class CachedPlan:
         self.libraries = 0
         self.results: Sequence[Result] = ()
         self.spans: Sequence[Span] = ()
+        self.checked_placement: list[int] = []  # of the last interleaved arrays that did not overlap
 
 
 _plans: OrderedDict[object, CachedPlan] = OrderedDict()

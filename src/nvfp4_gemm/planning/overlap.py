@@ -46,13 +46,8 @@ def are_apart(spans: Sequence[Span], bases: Sequence[int], tokens: int) -> bool:
             if base + low < end and start < base + high + token_bytes * tokens and not is_output:
                 return False
         return True
-    placed = [
-        (bases[slot] + low, bases[slot] + high + token_bytes * tokens, is_output)
-        for slot, low, high, token_bytes, is_output in spans
-    ]
-    placed.sort()
     end_of_any = end_of_outputs = 0
-    for start, end, is_output in placed:
+    for start, end, is_output, _ in _placed(spans, bases, tokens):
         if start < (end_of_any if is_output else end_of_outputs):
             return False
         if end > end_of_any:
@@ -60,6 +55,27 @@ def are_apart(spans: Sequence[Span], bases: Sequence[int], tokens: int) -> bool:
         if is_output:
             end_of_outputs = end
     return True
+
+
+def relative_placement(spans: Sequence[Span], bases: Sequence[int], tokens: int) -> list[int]:
+    """Describe how the spans that meet lie to each other. For given layouts, that decides any overlap."""
+    placement, first, first_start, reached = [tokens], 0, 0, 0
+    for start, end, _, slot in _placed(spans, bases, tokens):
+        if start < reached:
+            placement += first, slot, start - first_start
+        else:
+            first, first_start = slot, start
+        reached = max(reached, end)
+    return placement
+
+
+def _placed(spans: Sequence[Span], bases: Sequence[int], tokens: int) -> list[tuple[int, int, bool, int]]:
+    return sorted(
+        [
+            (bases[slot] + low, bases[slot] + high + token_bytes * tokens, is_output, slot)
+            for slot, low, high, token_bytes, is_output in spans
+        ]
+    )
 
 
 def refuse_overlap(regions: Iterable[Region]) -> None:
