@@ -54,6 +54,11 @@ struct Activation {
     return {uniform(is_gated()), ActivationKind(uniform(kind)), copy(limit), linear, cubic, copy(up_offset)};
   }
 
+  // Returns a copy whose kind and gate the compiler knows.
+  __device__ __forceinline__ Activation as_gated_sigmoid() const {
+    return {true, kSigmoidWeighted, limit, linear, cubic, up_offset};
+  }
+
   __device__ __forceinline__ float capped(float value) const { return min_or_nan(value, limit); }
 
   __device__ __forceinline__ float exponent(float gate) const {

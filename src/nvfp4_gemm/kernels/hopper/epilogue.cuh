@@ -101,8 +101,9 @@ __device__ __forceinline__ void store_elements(const Results& results, i64 n_str
   }
 }
 
-// Applies the fused activation, and stores as `store_lines` does, but in a rolled loop that compiles faster. Gated rows
-// fill only half of each line. If `largest` is an address, the amax of the finite values stored is folded into it.
+// Applies the fused activation, and stores as `store_lines` does. Gated rows fill only half of each line. If `largest`
+// is an address, the amax of the finite values stored is folded into it.
+template <bool kIsUnrolled>
 __device__ __forceinline__ void store_activated(const Results& results, const Activation& activation, ElementType type,
                                                 u64 largest, u32 buffer, u32 barrier, u32 thread) {
   constexpr u32 kPartTokens = 32, kPartBytes = kPartTokens * 128;
@@ -113,8 +114,10 @@ __device__ __forceinline__ void store_activated(const Results& results, const Ac
   const i32 tokens_left = word * 8 < activation.channel_of(results.rows) ? results.tokens - first_token : 0;
   FiniteAmax amax(type);
   named_barrier_sync(barrier, 128);  // the buffer's last contents have been read
-#pragma unroll 1
-  for (u32 part = 0; part * kPartTokens < results.tokens; ++part) {
+  constexpr u32 kParts = 2 * Accumulators::kCount / kPartTokens;
+#pragma unroll(kIsUnrolled ? kParts : 1)
+  for (u32 part = 0; part < kParts; ++part) {
+    if (part * kPartTokens >= results.tokens) break;
     const u32 lines = buffer + part % 2 * kPartBytes;
     float values[kPartTokens / 2];
     results.read_part(part, values);
@@ -195,9 +198,13 @@ __device__ __forceinline__ void store_tile(const Tile& tile, const Destination& 
 #endif
 
   const u32 buffer = shared_address(storage.results[warpgroup]);
-  if (problem.activation.kind != kNoActivation)
-    store_activated(results, problem.activation.in_registers(), type, problem.activation.amax_of(tile.group), buffer,
-                    kStoreBarriers + warpgroup, thread);
+  const Activation& activation = problem.activation;
+  // Most layers' first GEMM takes the unrolled copy, which has half the instructions. More such would slow compiling.
+  if (PREPARED && !NVFP4 && activation.kind == kSigmoidWeighted && activation.is_gated() && !activation.amax)
+    store_activated<true>(results, activation.as_gated_sigmoid(), type, 0, buffer, kStoreBarriers + warpgroup, thread);
+  else if (activation.kind != kNoActivation)
+    store_activated<false>(results, activation.in_registers(), type, activation.amax_of(tile.group), buffer,
+                           kStoreBarriers + warpgroup, thread);
   else if (!destination.takes_wide_stores(type) || rows % 8)
     store_elements(results, destination.n_stride, type);
   else
