@@ -39,7 +39,6 @@ class Conversion {
   __device__ __forceinline__ bool has_share() const { return blockIdx.x < shares(); }
 
   // Every math warp calls this. Neighbouring units go to different CTAs, so that even a few units use many SMs.
-  // A warp sets up its first unit before it knows whether that is claimed, or belongs to a group.
   __device__ __forceinline__ void convert_own_share(u32 math_warp) const {
     const u32 first_unit = math_warp * shares() + blockIdx.x, step = kMathWarps * shares();
     // A warp stays in its own warpgroup's buffer, since the other warpgroup's epilogue does not wait for it.
@@ -48,22 +47,30 @@ class Conversion {
     u8* bounce = storage_.results[0] + math_warp * kWarpBytes;
     Live live;
     u32 index = first_unit;
+    const auto learn_live = [&] {
+      cluster_wait();
+      mbarrier_wait(shared_address(&storage_.share_claimed), 0);
+      live = {storage_.own_units.x, storage_.own_units.y};
+      return index < live.end ? live.next(problem_, index, step) : index;
+    };
+    // A warp sets up its first unit before it knows whether that is claimed, or belongs to a group. But a large buffer
+    // is either mostly unused, or so much work that this head start gains nothing.
+    bool knows_live = problem_.sizes && problem_.dequant_units > 2 * step;
+    if (knows_live) index = learn_live();
 #pragma unroll 1
-    do {
+    while (!knows_live || index < live.end) {
       const u32 existing = min(index, problem_.dequant_units - 1);
       const Unit unit(problem_, activations_of_unit(problem_, existing), existing, bounce);
       const auto is_due = [&] {
-        if (index != first_unit) return true;
-        cluster_wait();
-        mbarrier_wait(shared_address(&storage_.share_claimed), 0);
-        live = {storage_.own_units.x, storage_.own_units.y};
-        return index < live.end && live.next(problem_, index, step) == index;
+        return knows_live || (learn_live() == index && index < live.end);
       };
       unit.convert(is_due, problem_.dequant_start_k_tiles, [&] {
         mbarrier_arrive_if(lane_index() == 0 && announces_start(), shared_address(&storage_.start_stored));
       });
+      knows_live = true;
       index += step;
-    } while (index < live.end && (index = live.next(problem_, index, step)) < live.end);
+      if (index < live.end) index = live.next(problem_, index, step);
+    }
     __syncwarp();
     mbarrier_arrive_if(lane_index() == 0, shared_address(&storage_.share_stored));
   }
