@@ -67,6 +67,17 @@ def test_only_a_launch_that_fills_the_gpu_and_is_no_part_of_a_layer_leaves_room_
 
 
 @pytest.mark.slow
+def test_tiles_are_found_where_an_entry_has_more_groups_than_a_warp_has_lanes():
+    """An entry has 34 groups. These lie on both sides of each step of the search, and in the last entry."""
+    tokens = np.zeros(34_100, int)
+    tokens[[0, 31, 32, 33, 34, 67, 1087, 1088, 1121, 20_000, 34_067, 34_099]] = [1, 17, 2] * 4
+    device = nv.Simulator("sm_90a", sm_count=2)
+    call = PlacedCall(Case("", tuple(tokens.tolist()), 1, 32), Way(Form.OFFSETS, False), device)
+    call.run(kernel="hopper (narrow build)")
+    verify(call)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_every_element_is_computed_exactly_once(seed):
     random = np.random.default_rng(seed)

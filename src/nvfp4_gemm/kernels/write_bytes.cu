@@ -10,4 +10,6 @@ struct Bytes {
 
 extern "C" __global__ void write_bytes(const __grid_constant__ Bytes message) {
   for (u32 i = threadIdx.x; i < message.count; i += blockDim.x) message.destination[i] = message.bytes[i];
+  // Under PDL the next kernel starts once these threads have ended, and may read its table without a wait.
+  __threadfence();
 }

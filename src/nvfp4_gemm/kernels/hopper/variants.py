@@ -82,7 +82,7 @@ NARROW = {
         120 * 1024,
         THREADS=384,
         MAX_BLOCK_M=16,
-        SHARED_BYTES=110 * 1024,
+        SHARED_BYTES=113 * 1024,
     )
     for key in (*_PREPARED, (False, "nvfp4"))
 }

@@ -40,8 +40,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   if (threadIdx.x < MagnitudeTable::kEntries) storage.magnitudes.fill(threadIdx.x);
 #endif
 
-  prefetch_sizes(problem);
-  wait_for_sizes(problem);
+  wait_for_groups(problem);
   storage.tile_counts.count(problem, warp);
   __syncthreads();
   // In FP8 the math warps also hold the rows' scales, and the producers have registers to spare.

@@ -67,6 +67,43 @@ struct TileCounts {
   }
 };
 
+// Finds tiles by their numbers, which must rise. `TileFinder` would need a second count once the shape is chosen, which
+// delays the first tile. This looks through a run's groups 32 at a time instead. A whole warp uses it.
+class WindowFinder {
+ public:
+  // Lane r gives the tiles of run r.
+  __device__ __forceinline__ explicit WindowFinder(u32 run_tiles) : run_end_(warp_inclusive_sum(run_tiles)) {}
+
+  __device__ __forceinline__ u32 tiles() const { return __shfl_sync(kAllLanes, run_end_, 31); }
+
+  __device__ __forceinline__ TilePlace find(const Problem& problem, TileShape shape, u32 number) {
+    u32 window_end = __shfl_sync(kAllLanes, own_end_, 31);
+    if (number >= window_end) {
+      const u32 run = __popc(__ballot_sync(kAllLanes, run_end_ <= number));
+      if (const u32 first = 32 * run * groups_per_entry(problem); next_group_ < first) {
+        next_group_ = first;
+        window_end = __shfl_sync(kAllLanes, run_end_, run - 1);
+      }
+#pragma unroll 1
+      do {
+        const u32 group = next_group_ + lane_index();
+        const u32 own_tiles = group < problem.group_count ? shape.tiles(load_extent(problem, group)) : 0;
+        own_end_ = window_end + warp_inclusive_sum(own_tiles);
+        window_end = __shfl_sync(kAllLanes, own_end_, 31);
+        next_group_ += 32;
+      } while (number >= window_end);
+    }
+    const u32 owner = __popc(__ballot_sync(kAllLanes, own_end_ <= number)), group = next_group_ - 32 + owner;
+    const Extent extent = load_extent(problem, group);
+    return shape.place(group, extent, number - (__shfl_sync(kAllLanes, own_end_, owner) - shape.tiles(extent)));
+  }
+
+ private:
+  const u32 run_end_;
+  u32 next_group_ = 0;  // the first after the window
+  u32 own_end_ = 0;     // where the tiles of this lane's group in the window end
+};
+
 // A whole warp uses it.
 class TileScheduler {
  public:
@@ -93,6 +130,6 @@ class TileScheduler {
  private:
   const Problem& problem_;
   const u32 shape_;
-  TileFinder finder_;
+  WindowFinder finder_;
   u32 number_ = blockIdx.x;
 };

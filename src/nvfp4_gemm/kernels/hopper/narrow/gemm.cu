@@ -10,7 +10,7 @@
 //
 //   shared memory (Storage)
 //   105 KiB  a pipeline of four stages, each with weights, 16-bit tokens and a description of the tile
-//   1 KiB    the barriers, and the tiles in each run of groups
+//   5 KiB    the barriers, and the prefix sum of the tiles
 //
 //   barrier        arrivals                                                  waited on by
 //   __syncthreads  all warps, once they have counted the tiles               all warps
@@ -35,9 +35,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   }
   __syncwarp();
 
-  prefetch_sizes(problem);
-  wait_for_sizes(problem);
-  count_tiles(problem, tile_shape(), warp, storage.run_tiles);
+  wait_for_groups(problem);
+  storage.tile_sums.count(problem, tile_shape(), warp);
   __syncthreads();
   if (warp < kMathWarps) {
     pdl_wait();

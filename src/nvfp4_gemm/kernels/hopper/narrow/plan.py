@@ -5,12 +5,13 @@ from nvfp4_gemm.kernels.hopper.tables import direct_table
 from nvfp4_gemm.kernels.hopper.variants import NARROW
 from nvfp4_gemm.kernels.layout.tiles import count_max_tiles
 from nvfp4_gemm.planning.launch_plan import CStruct, PlanBuilder
-from nvfp4_gemm.planning.problem import ATOM_ROWS, Problem
+from nvfp4_gemm.planning.problem import ATOM_ROWS, BLOCK_K, Problem
 from nvfp4_gemm.planning.records import (
     ACTIVATION,
     EXPERT_STRIDES,
     PROBLEM_BASE,
 )
+from nvfp4_gemm.planning.views import ceil_div
 from nvfp4_gemm.runtime.device import DeviceFacts, LaunchShape
 
 THREADS, MAX_BLOCK_M, SHARED_BYTES = map(
@@ -23,7 +24,7 @@ PROBLEM = CStruct(
     64,
     {
         **PROBLEM_BASE,
-        "out_type": "I",
+        **dict.fromkeys(("out_type", "common_k_blocks"), "I"),
         **EXPERT_STRIDES,
         **ACTIVATION,
     },
@@ -35,6 +36,8 @@ _SHORT_K = 512
 
 def plan_launch(problem: Problem, variant: Variant, facts: DeviceFacts, builder: PlanBuilder) -> None:
     fields, table = direct_table(problem, builder)
+    k_blocks = {max(ceil_div(group.k, BLOCK_K), 1) for group in problem.groups}
+    fields["common_k_blocks"] = k_blocks.pop() if len(k_blocks) == 1 else 0
     shape = _launch_shape(problem, variant, facts)
     builder.launch(builder.with_table(PROBLEM, fields, table, TABLE_BYTES), [(variant, shape)])
 

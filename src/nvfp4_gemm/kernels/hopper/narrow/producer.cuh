@@ -84,13 +84,14 @@ __device__ __forceinline__ void produce_stages(const Problem& problem, Storage& 
   Stage& stage = storage.stages[stage_index];
   const u32 full = shared_address(&storage.full[stage_index]), empty = shared_address(&storage.empty[stage_index]);
   u32 k_block = stage_index, parity = 1;  // `k_block` counts from the start of the tile
-  TileScheduler scheduler(problem, storage.run_tiles);
-  for (Tile tile; scheduler.next(tile);) {
-    const u32 k_blocks = max(ceil_div(tile.k, kBlockK), 1);
-    if (k_block >= k_blocks) {
-      k_block -= k_blocks;
-      continue;
-    }
+  TileScheduler scheduler(problem, storage.tile_sums);
+  for (u32 k_blocks; scheduler.has_tile(); scheduler.advance(), k_block -= k_blocks) {
+    // With a short K, most tiles have no k-block for this warp. If all have as many, those need not be found.
+    k_blocks = problem.common_k_blocks;
+    if (k_blocks && k_block >= k_blocks) continue;
+    const Tile tile = scheduler.find_tile();
+    k_blocks = max(ceil_div(tile.k, kBlockK), 1);
+    if (k_block >= k_blocks) continue;
     const TileLoader loader(problem, tile);
     if (!problem.is_settled) pdl_wait();
 #pragma unroll 1
@@ -110,7 +111,6 @@ __device__ __forceinline__ void produce_stages(const Problem& problem, Storage& 
       }
       mbarrier_arrive(full);
     }
-    k_block -= k_blocks;
   }
   // The warp whose stage comes next sends the tile of zero tokens that ends the math warps.
   if (k_block == 0) {

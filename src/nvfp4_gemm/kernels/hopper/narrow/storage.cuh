@@ -22,7 +22,7 @@ struct alignas(PREPARED ? 128 : 1024) Stage {
 
 struct Storage {
   Stage stages[kStages];
-  u32 run_tiles[32];
+  TileSums tile_sums;
   u64 full[kStages], empty[kStages];
 };
 static_assert(sizeof(Storage) <= SHARED_BYTES);

@@ -17,33 +17,33 @@ static_assert(kAtomRows == 1 << tile_shape().n_shift);
 // A whole warp uses it.
 class TileScheduler {
  public:
-  __device__ __forceinline__ TileScheduler(const Problem& problem, const u32 (&run_tiles)[32])
-      : problem_(problem), finder_(of_own_run(problem, run_tiles)) {}
+  __device__ __forceinline__ TileScheduler(const Problem& problem, const TileSums& sums)
+      : problem_(problem), finder_(problem, sums), tiles_(finder_.tiles()) {}
 
-  __device__ __forceinline__ bool next(Tile& tile) {
-    const u32 tiles = finder_.tiles();
-    if (round_start_ >= tiles) return false;
-    // In a round with CTAs to spare, two CTAs share a tile, with four math warps each. Each of those warps then has one
-    // of the SM's warp schedulers to itself, and goes faster.
-    const bool is_shared = tiles - round_start_ <= gridDim.x / 2;
-    const u32 number = round_start_ + (is_shared ? blockIdx.x / 2 : blockIdx.x);
-    round_start_ += gridDim.x;
-    if (number >= tiles) return false;
-    const auto [group, extent, m_block, m_blocks, first_n] = finder_.find(problem_, tile_shape(), number);
+  __device__ __forceinline__ bool has_tile() const { return number() < tiles_; }
+  __device__ __forceinline__ void advance() { round_start_ += gridDim.x; }
+
+  __device__ __forceinline__ Tile find_tile() const {
+    const auto [group, extent, m_block, m_blocks, first_n] = finder_.find(problem_, tile_shape(), number());
     const u32 token = m_block * MAX_BLOCK_M;
-    tile = {group,
+    return {group,
             extent.first_token + token,
             min(extent.tokens - token, MAX_BLOCK_M),
             first_n,
             extent.n,
             extent.k,
-            is_shared ? 0x0Fu << blockIdx.x % 2 * 4 : 0xFF,
-            m_blocks > 1 || is_shared};
-    return true;
+            is_shared() ? 0x0Fu << blockIdx.x % 2 * 4 : 0xFF,
+            m_blocks > 1 || is_shared()};
   }
 
  private:
+  // In a round with CTAs to spare, two CTAs share a tile, with four math warps each. Each of those warps then has one
+  // of the SM's warp schedulers to itself, and goes faster.
+  __device__ __forceinline__ bool is_shared() const { return tiles_ - round_start_ <= gridDim.x / 2; }
+  __device__ __forceinline__ u32 number() const { return round_start_ + (is_shared() ? blockIdx.x / 2 : blockIdx.x); }
+
   const Problem& problem_;
-  TileFinder finder_;
+  const TileFinder finder_;
+  const u32 tiles_;
   u32 round_start_ = 0;
 };

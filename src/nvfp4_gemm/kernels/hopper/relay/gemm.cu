@@ -31,7 +31,7 @@ struct Storage {
   u8 results[kPartBytes];
   float4 sums[kMathWarps + 1][32];  // by the warp that receives them
   u64 sums_full[kMathWarps + 1];
-  u32 run_tiles[32];
+  TileSums tile_sums;
 
   __device__ __forceinline__ void pass_sums(float4 own, u32 receiver) {
     sums[receiver][lane_index()] = own;
@@ -85,11 +85,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     for (u64& barrier : storage.sums_full) mbarrier_init(shared_address(&barrier), 32);
   }
   __syncwarp();
-  prefetch_sizes(problem);
-  wait_for_sizes(problem);
-  count_tiles(problem, kShape, warp, storage.run_tiles);
+  wait_for_groups(problem);
+  storage.tile_sums.count(problem, kShape, warp);
   __syncthreads();
-  TileFinder finder(of_own_run(problem, storage.run_tiles));
+  const TileFinder finder(problem, storage.tile_sums);
   pdl_wait();
   pdl_launch_dependents();
   u32 parity = 0;
