@@ -1,6 +1,7 @@
 """Calls that share a launch plan: with other arrays, and with other token counts of one bucket."""
 
 import copy
+import functools
 import itertools
 
 import numpy as np
@@ -94,6 +95,38 @@ def test_one_plan_serves_every_count_of_a_bucket(kind, kernel, place, plans):
     assert len(plans) == 2
 
 
+@pytest.mark.slow
+@each_device
+@pytest.mark.parametrize(
+    "kernel, kind",
+    [
+        *itertools.product(KERNELS, ["nvfp4"]),
+        *itertools.product(KERNELS[:5], ["float16"]),
+        *itertools.product(KERNELS[:2], ["fp8"]),
+    ],
+)
+def test_no_row_between_the_calls_and_its_buckets_is_read(kind, kernel, place):
+    """In FP8, the wide build rounds the first count's rows itself, and a pass rounds the second's."""
+    device = device_at(place, kernel.partition(" ")[0])
+    if reason := refusal(kernel, device.facts, "nvfp4"):
+        pytest.skip(reason)
+    w, keywords = random_tensor(24, 80), {"kernel": kernel, "precision": "fp8" if kind == "fp8" else "exact"}
+    dense, stacked = w.prepared(device=device), WEIGHTS.prepared(device=device)
+    for tokens in (17, 65):
+        host = random_tensor(tokens, 80)
+        a = host if kind == "nvfp4" else decoded(host).astype(np.float16)
+        for call in (
+            functools.partial(nv.linear, w=dense),
+            functools.partial(nv.expert_gemm, b=stacked, offsets=np.int32([0, 5, tokens])),
+        ):
+            expected = call(a, out=nans(tokens, 24), device=device, **keywords)  # host arrays have no bucket
+            if "offsets" in call.keywords:
+                call.keywords["offsets"] = placed(device, call.keywords["offsets"])
+            out = poisoned_output(device, (tokens, 24), "float16", "dense")
+            call(placed(device, a, "padded"), out=out.array, **keywords)
+            assert_same_bits(written(out), expected)
+
+
 @pytest.mark.parametrize("kernel", ["blackwell_1cta", "blackwell_2cta"])
 def test_a_buckets_plan_has_the_blackwell_boxes_of_all_its_counts(kernel, plans):
     device = nv.Simulator("sm_100a", sm_count=2)
@@ -112,6 +145,7 @@ def test_a_buckets_plan_has_the_blackwell_boxes_of_all_its_counts(kernel, plans)
     "kernel, mode",
     [
         ("hopper", W4A16),
+        pytest.param("hopper", {"precision": "fp8"}, marks=pytest.mark.slow),
         *(
             pytest.param(kernel, W4A4, marks=pytest.mark.slow)
             for kernel in ("portable", "blackwell_1cta", "blackwell_rtx")

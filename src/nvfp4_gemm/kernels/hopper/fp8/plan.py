@@ -9,6 +9,7 @@ from nvfp4_gemm.kernels.hopper.variants import QUANTIZE_ROWS
 from nvfp4_gemm.kernels.layout.dequantization import DEQUANT
 from nvfp4_gemm.kernels.layout.operands import half_activation_fields
 from nvfp4_gemm.kernels.layout.staging import Stager
+from nvfp4_gemm.planning.buckets import TokenBound
 from nvfp4_gemm.planning.launch_plan import CStruct, Packed, PlanBuilder
 from nvfp4_gemm.planning.problem import Problem, Quantized
 from nvfp4_gemm.planning.records import EXPERT_STRIDES, GROUP, PROBLEM_BASE, Fields, size_fields, type_code
@@ -59,6 +60,8 @@ def with_fp8_operands(problem: Problem, builder: PlanBuilder) -> tuple[Problem, 
             f"The call's activations have {all_rows} rows; in FP8 they may have 2^31 - 1 rows and 2^38 "
             "values. Split the call."
         )
+    if isinstance(tokens := problem.groups[0].tokens, TokenBound):
+        all_rows = tokens  # so that the launch writes the real count, and no row past it is read
     out = builder.scratch(nbytes)
     fields: Fields = {"dequant.out": out, "dequant_units": all_rows}
     fields["activation_type"] = type_code(problem.groups[0].activation_type)
