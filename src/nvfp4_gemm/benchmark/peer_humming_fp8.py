@@ -32,9 +32,6 @@ from nvfp4_gemm.runtime.device import DeviceFacts
 
 VERSION = peer_humming.VERSION
 
-# Configurations for an H100, by the shape's name. A shape without one is timed only with Humming's default.
-TUNED: dict[str, dict[str, Any]] = {}
-
 _WEIGHTS = {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"}
 _ACTIVATIONS = {"dtype": "float8e4m3"}
 # A block's scale is the power of two in the NVFP4 scale of its first half.
@@ -143,3 +140,35 @@ def _empty_layer(shape: Shape, device: str) -> HummingLayer:
             num_experts=shape.groups,
             torch_dtype=torch.bfloat16,
         )
+
+
+def _wgmma(block_m: int, block_n: int, warp_rows: int, **options: Any) -> dict[str, Any]:
+    return {
+        "mma_type": "wgmma",
+        "block_shape": (block_m, block_n, 128),
+        "warp_shape": (block_m, warp_rows, 128),
+        "num_stages": 4,
+        "num_ctas_per_sm": 1,
+        "use_warp_spec": True,
+        "use_tma": True,
+        "use_pdl": True,
+        "use_stream_k": False,
+        "wgmma_split_issue_wait": True,
+        "producer_stage_unroll": 1,
+        "raster_group_m": 4,
+        "smem_reuse_mode": "none",
+    } | options
+
+
+_UNROLLED = {"consumer_stage_unroll": 4, "smem_reuse_mode": "all_stages"}
+_KEEPS_WEIGHTS = {"evict_weights_first": False, "multi_cast_size_a": 1}
+
+# The fastest configurations that a search found for Humming 0.1.21 on an H100. For decode and small, none
+# was faster than its default.
+TUNED = {
+    "A": _wgmma(128, 256, 32, **_UNROLLED, use_stream_k=True),
+    "B": _wgmma(168, 128, 16, **_KEEPS_WEIGHTS),
+    "C": _wgmma(112, 128, 16, **_KEEPS_WEIGHTS, producer_stage_unroll=2, raster_group_m=16),
+    "D": _wgmma(128, 128, 16, **_KEEPS_WEIGHTS, producer_stage_unroll=2, use_pdl=False),
+    "prefill": _wgmma(256, 128, 16, **_UNROLLED, wgmma_split_issue_wait=False),
+}
