@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -85,6 +86,22 @@ def write_checkpoint(folder: Path) -> int:
     return sum((folder / file).stat().st_size for file in shards)
 
 
+class _Clock:
+    """A logits processor that notes the time before and after the timed steps.
+
+    transformers reads a processor's signature in every step. For a plain function, that takes over 0.1 ms.
+    """
+
+    def __init__(self, now: Callable[[], float], first_length: int, steps: int) -> None:
+        self._now, self._lengths = now, (first_length, first_length + steps)
+        self.times: list[float] = []
+
+    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        if ids.shape[1] in self._lengths:
+            self.times.append(self._now())
+        return scores
+
+
 class Runner:
     """`contender` is `OURS`, or the implementation with which the same weights decode in bfloat16."""
 
@@ -109,26 +126,22 @@ class Runner:
 
     @torch.no_grad()
     def tokens_per_second(self, case: Case) -> float:
-        prompts, times = self._prompts(case.batch, case.prompt_tokens), []
+        prompts = self._prompts(case.batch, case.prompt_tokens)
         if not case.steps:
             for _ in range(2):  # the first follows another contender's turn
                 start = self._now()
                 self.model(prompts, logits_to_keep=1)
             return prompts.numel() / (self._now() - start)
 
-        def note_time(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            if ids.shape[1] - case.prompt_tokens in (UNTIMED_STEPS, UNTIMED_STEPS + case.steps):
-                times.append(self._now())
-            return scores
-
+        clock = _Clock(self._now, case.prompt_tokens + UNTIMED_STEPS, case.steps)
         self.model.generate(
             prompts,
             attention_mask=torch.ones_like(prompts),
             max_new_tokens=UNTIMED_STEPS + case.steps + 1,
-            logits_processor=[note_time],
+            logits_processor=[clock],
             past_key_values=self._static_cache(case) if case.is_compiled else None,
         )
-        start, end = times
+        start, end = clock.times
         return case.batch * case.steps / (end - start)
 
     def _static_cache(self, case: Case) -> Any:
