@@ -14,7 +14,7 @@ from nvfp4_gemm.compiler import load_binary
 from nvfp4_gemm.gemm.plan import variants_of
 from nvfp4_gemm.kernels.gemm import plan_gemm
 from nvfp4_gemm.kernels.hopper.schedule import WORKER_TILES, Costs, listed_schedule
-from nvfp4_gemm.kernels.hopper.variants import DEQUANTIZE_TOKENS, QUANTIZE_ROWS, WIDE
+from nvfp4_gemm.kernels.hopper.variants import QUANTIZE_ROWS, WIDE
 from nvfp4_gemm.kernels.layout.rearrange import repacked_bytes
 from nvfp4_gemm.planning.problem import Form, Group, Problem, Quantized
 from nvfp4_gemm.planning.views import Address, ceil_div, dense_view, round_up
@@ -155,8 +155,7 @@ def test_the_relay_gives_the_bits_of_one_warp_wherever_k_ends(k, activation_type
 @pytest.mark.parametrize(
     ("case", "form", "first"),
     [
-        (Case("", (9, 20), 8, 528), Form.LISTED, "hopper_tokens_for_prepared"),
-        (Case("", (1, 0, 3), 8, (16, 16, 2448)), Form.LISTED, "hopper_tokens_for_prepared"),
+        (Case("", (1, 0, 3), 8, (16, 16, 2448)), Form.LISTED, None),
         (Case("", (9, 60), 8, 528), Form.LISTED, None),
         (Case("", (9, 20), 8, 528), Form.OFFSETS, None),
         (
@@ -194,11 +193,9 @@ def test_who_converts_the_wide_builds_activations(case, form, first):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("activation_type", ["nvfp4", "fp8"])
-def test_a_pass_fits_on_an_sm_beside_the_wide_build(activation_type):
-    early = DEQUANTIZE_TOKENS[True] if activation_type == "nvfp4" else QUANTIZE_ROWS[True]
+def test_the_early_fp8_pass_fits_on_an_sm_beside_the_wide_build():
     registers = shared_bytes = 0
-    for variant in WIDE[True, activation_type], early:
+    for variant in WIDE[True, "fp8"], QUANTIZE_ROWS[True]:
         resources = load_binary(variant, "sm_90a").resources
         registers += variant.constant("THREADS") * round_up(resources.registers, 8)
         shared_bytes += variant.shared_bytes + resources.static_shared_bytes + 1024

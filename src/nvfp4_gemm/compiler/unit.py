@@ -33,8 +33,7 @@ class Unit:
     @property
     def options(self) -> list[str]:
         defines = [f"-D{name}={value:d}" for name, value in self.variant.defines]
-        level = f"--ptxas-options=-O{self.variant.ptxas_level}"
-        return [f"--gpu-architecture={compiler_target(self.architecture)}", *OPTIONS, level, *defines]
+        return [f"--gpu-architecture={compiler_target(self.architecture)}", *OPTIONS, *defines]
 
     @property
     def fingerprint(self) -> str:

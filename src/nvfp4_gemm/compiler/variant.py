@@ -16,7 +16,6 @@ class Variant:
     defines: tuple[tuple[str, int], ...] = ()
     shared_bytes: int = 0  # the most dynamic shared memory of a launch
     runs_beside_gemm: bool = False  # it is still on the SMs when a GEMM kernel starts
-    ptxas_level: int = 3  # of optimization
 
     def __hash__(self) -> int:
         return hash(self.name)  # every call looks its kernels up

@@ -14,7 +14,7 @@
 //
 //   shared memory (Storage)
 //   72 KiB   weight pipeline, four stages
-//   135 KiB  activation pipeline (a little less with NVFP4 or FP8), four to eight stages sized by the tile
+//   135 KiB  activation pipeline (a little less in FP8), four to eight stages sized by the tile
 //   16 KiB   the epilogue's staging buffers, one for each warpgroup
 //   1 KiB    tile queue, barriers, the scheduler's totals
 //
@@ -44,11 +44,11 @@
 #include "hopper/prefetch_activations.cuh"
 #include "hopper/producers.cuh"
 
-// With NVFP4 or FP8, a thread starts with the fewest registers for which ptxas compiles the widest wgmma. That leaves
-// room on the SM for a CTA of dequantize_tokens.cu or fp8/quantize_rows.cu.
-constexpr bool kLeavesRoom = NVFP4 || FP8;
-constexpr u32 kRegisters = kLeavesRoom ? 160 : 168;
-constexpr u32 kProducerRegisters = kLeavesRoom ? 64 : 56, kMathRegisters = kLeavesRoom ? 208 : 224;
+// Warp 3 needs 64 registers to convert activations. With 72 and 216, ptxas serializes the wgmmas. Starting with 160
+// also leaves room on the SM for a CTA of fp8/quantize_rows.cu.
+constexpr bool kConverts = NVFP4 || FP8;
+constexpr u32 kRegisters = kConverts ? 160 : 168;
+constexpr u32 kProducerRegisters = kConverts ? 64 : 56, kMathRegisters = kConverts ? 208 : 224;
 static_assert(kProducerRegisters + 2 * kMathRegisters == 3 * kRegisters);
 
 __device__ __forceinline__ void compute_tiles(const Problem& problem, Storage& storage) {

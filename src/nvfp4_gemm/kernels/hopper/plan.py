@@ -11,7 +11,6 @@ from nvfp4_gemm.kernels.hopper.narrow import plan as narrow
 from nvfp4_gemm.kernels.hopper.pairs import plan as pairs
 from nvfp4_gemm.kernels.hopper.relay import plan as relay
 from nvfp4_gemm.kernels.hopper.variants import (
-    DEQUANTIZE_TOKENS,
     MEDIUM,
     NARROW,
     PAIRS,
@@ -85,7 +84,6 @@ def _kernel(name: str, choose: Callable[[Problem, list[str], DeviceFacts], str])
         variants=(
             *(variant for build in _VARIANTS.values() for variant in build.values()),
             *PAIRS.values(),
-            *DEQUANTIZE_TOKENS.values(),
             *QUANTIZE_ROWS.values(),
         ),
         formats=W4A4 + W4A16,

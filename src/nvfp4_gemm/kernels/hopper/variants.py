@@ -43,7 +43,7 @@ WIDE = {
         "prepared" if key[0] else "raw",
         "hopper",
         key,
-        _SM_SHARED_BYTES - (0 if key[1] in _HALF_TYPES else _PASS_SHARED_BYTES),
+        _SM_SHARED_BYTES - (_PASS_SHARED_BYTES if key == _FP8 else 0),
         CTAS=2,
         THREADS=384,
         MATH_WARPS=8,
@@ -113,41 +113,18 @@ PAIRS = {
 }
 
 
-def _pass(name: str, source: str, entry: str, ptxas_level: int = 3, **defines: int) -> Variant:
-    """A pass has the registers that the wide build leaves."""
-    common = {"THREADS": 128, "REGISTERS": 32, "TABLE_BYTES": TABLE_BYTES}
-    return Variant(
-        name,
-        source,
-        entry,
-        ("sm_90a",),
-        tuple((common | defines).items()),
-        runs_beside_gemm=True,
-        ptxas_level=ptxas_level,
-    )
-
-
-# By whether it must fit beside the wide build. If not, it has the registers to read a row only once.
+# By whether it must fit in the registers that the wide build leaves. If not, it reads a row only once.
 QUANTIZE_ROWS = {
-    is_early: _pass(name, "hopper/fp8/quantize_rows.cu", "fp8_quantize_rows", NVFP4=0, **sizes)
+    is_early: Variant(
+        name,
+        "hopper/fp8/quantize_rows.cu",
+        "fp8_quantize_rows",
+        ("sm_90a",),
+        tuple(({"THREADS": 128, "NVFP4": 0, "TABLE_BYTES": TABLE_BYTES} | sizes).items()),
+        runs_beside_gemm=True,
+    )
     for is_early, name, sizes in (
         (False, "fp8_quantize_rows", {"WORDS": 4, "REGISTERS": 72}),
-        (True, "fp8_quantize_few_rows", {"WORDS": 1}),
+        (True, "fp8_quantize_few_rows", {"WORDS": 1, "REGISTERS": 32}),
     )
-}
-
-# By whether the weights are prepared, which decides the order of k.
-DEQUANTIZE_TOKENS = {
-    is_prepared: _pass(
-        f"hopper_tokens_for_{'prepared' if is_prepared else 'raw'}",
-        "hopper/dequantize_tokens.cu",
-        "hopper_dequantize_tokens",
-        ptxas_level=1,  # higher ones spill
-        PREPARED=int(is_prepared),
-        BFLOAT16=0,
-        DEQUANT_UNIT_TOKENS=8,
-        DEQUANT_BATCH_K_TILES=2,
-        TABLE_BYTES=_NVFP4_TABLE_BYTES,
-    )
-    for is_prepared in (False, True)
 }

@@ -89,9 +89,8 @@ def plan_launch(
                 a = stager.for_tma(f"a{group.label}", group.a)
                 record |= {"activation_map": _add_maps(table, a, [BOX_TOKENS]), "activations": a.address}
 
-    launches: list[tuple[Variant, LaunchShape]] = []
     if variant.constant("NVFP4") and any(group.k for group in problem.groups):
-        values, own_fields, own_records, launches = plan_dequantization(problem, variant, ctas, facts, stager)
+        values, own_fields, own_records = plan_dequantization(problem, variant, ctas, stager)
         tallest = padded_block_m(max(group.tokens for group in problem.groups))
         shared = {"activation_map": _add_maps(table, values, [each for each in _BLOCK_MS if each <= tallest])}
         fields |= own_fields
@@ -100,9 +99,8 @@ def plan_launch(
         fields |= rounding.fields
         records = [record | own for record, own in zip(records, rounding.records, strict=True)]
     stager.flush()
-    if not launches:
-        fields["prefetch_ctas"] = _count_prefetch_ctas(problem, rounding, ctas, facts)
-        fields["dequant_shares"] = min(ctas, fields.get("dequant_units", 0))
+    fields["prefetch_ctas"] = _count_prefetch_ctas(problem, rounding, ctas, facts)
+    fields["dequant_shares"] = min(ctas, fields.get("dequant_units", 0))
 
     append_groups(table, records, fields)
     if problem.form == Form.LISTED:
@@ -111,12 +109,13 @@ def plan_launch(
             fields["schedule_offset"] = len(table)
             table.data += schedule
 
-    if fields.get("dequant_shares") or max_tiles > workers:
+    if fields["dequant_shares"] or max_tiles > workers:
         fields |= {"counters": builder.counters, "spin_limit": SPIN_LIMIT}
     if max_tiles > workers:
         fields |= _scheduler_fields(problem, workers, facts, builder)
-    launches.append((variant, LaunchShape((ctas, 1, 1), THREADS, variant.shared_bytes, CTAS, pdl=True)))
-    builder.launch(builder.with_table(PROBLEM, fields, table, variant.constant("TABLE_BYTES")), launches)
+    shape = LaunchShape((ctas, 1, 1), THREADS, variant.shared_bytes, CTAS, pdl=True)
+    parameters = builder.with_table(PROBLEM, fields, table, variant.constant("TABLE_BYTES"))
+    builder.launch(parameters, [(variant, shape)])
 
 
 def _count_prefetch_ctas(problem: Problem, rounding: Rounding | None, ctas: int, facts: DeviceFacts) -> int:

@@ -35,7 +35,6 @@ def choose_unit(
     warps: int,
     max_k_tiles: int,
     k_tile_step: int = 1,
-    least_batches: int = 2,
 ) -> DequantUnit:
     """Return units of about `max_k_tiles` at most, and small enough to give each of `warps` one."""
     m_blocks = tokens = steps = 0
@@ -48,9 +47,7 @@ def choose_unit(
     shift = max(filling_shift, (ceil_div(mean_steps * k_tile_step, max_k_tiles) - 1).bit_length())
     unit_steps = ceil_div(mean_steps, 1 << shift)
     # With warps to fill, a unit has several batches, so that the mainloop can start on the first.
-    batches = max(
-        ceil_div(unit_steps * k_tile_step, batch_k_tiles), min(unit_steps, least_batches) if warps else 1
-    )
+    batches = max(ceil_div(unit_steps * k_tile_step, batch_k_tiles), min(unit_steps, 2) if warps else 1)
     batch_k_tiles = ceil_div(unit_steps, batches) * k_tile_step
     start_k_tiles = min(batch_k_tiles << shift, 0xFFFF) if batches > 1 else 0
     return DequantUnit(unit_tokens, k_tile_step, shift, batch_k_tiles, start_k_tiles)
