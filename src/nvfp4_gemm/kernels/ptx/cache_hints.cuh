@@ -10,6 +10,9 @@ __device__ __forceinline__ void tma_prefetch(const TensorMap* map, u32 x, u32 y,
                : "memory");
 }
 
+// ISA: prefetch, prefetchu, #data-movement-and-conversion-instructions-prefetch-prefetchu
+__device__ __forceinline__ void prefetch_to_l1(u64 address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+
 // Makes this thread's later loads see what has reached L2, whatever an earlier kernel left in this SM's L1.
 // ISA: membar/fence, #parallel-synchronization-and-communication-instructions-membar
 __device__ __forceinline__ void invalidate_l1() {

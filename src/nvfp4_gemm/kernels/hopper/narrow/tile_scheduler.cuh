@@ -25,6 +25,11 @@ class TileScheduler {
 
   __device__ __forceinline__ Tile find_tile() const {
     const auto [group, extent, m_block, m_blocks, first_n] = finder_.find(problem_, tile_shape(), number());
+    // A record in global memory is read a few fields at a time, each a trip to L2, so all its sectors are asked for at
+    // once. It may start in the middle of one.
+    if (problem_.table && 32 * lane_index() < sizeof(Group) + 16)
+      prefetch_to_l1(u64(&problem_.record(group)) + min(32 * lane_index(), u32(sizeof(Group) - 1)));
+    __syncwarp();
     const u32 token = m_block * MAX_BLOCK_M;
     return {group,
             extent.first_token + token,
