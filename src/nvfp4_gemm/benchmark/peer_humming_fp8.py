@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from nvfp4_gemm import reference
 from nvfp4_gemm.benchmark import peer_humming
 from nvfp4_gemm.benchmark.contenders import Contender, Entry
-from nvfp4_gemm.benchmark.peer_humming import Kernel, choices, compile_all, default_kernel
+from nvfp4_gemm.benchmark.peer_humming import Kernel, choices, compile_all, default_kernel, wgmma_tuning
 from nvfp4_gemm.benchmark.peer_torch import as_tensor, capture_with_torch, on_current_stream, queued
 from nvfp4_gemm.benchmark.problems import (
     Expected,
@@ -143,21 +143,7 @@ def _empty_layer(shape: Shape, device: str) -> HummingLayer:
 
 
 def _wgmma(block_m: int, block_n: int, warp_rows: int, **options: Any) -> dict[str, Any]:
-    return {
-        "mma_type": "wgmma",
-        "block_shape": (block_m, block_n, 128),
-        "warp_shape": (block_m, warp_rows, 128),
-        "num_stages": 4,
-        "num_ctas_per_sm": 1,
-        "use_warp_spec": True,
-        "use_tma": True,
-        "use_pdl": True,
-        "use_stream_k": False,
-        "wgmma_split_issue_wait": True,
-        "producer_stage_unroll": 1,
-        "raster_group_m": 4,
-        "smem_reuse_mode": "none",
-    } | options
+    return wgmma_tuning((block_m, block_n, 128), warp_rows, 128, use_pdl=True) | options
 
 
 _UNROLLED = {"consumer_stage_unroll": 4, "smem_reuse_mode": "all_stages"}
