@@ -34,7 +34,7 @@ _WAYS = (
     ("float16", "exact", Way(Form.COUNTS, is_prepared=True)),
     ("bfloat16", "fp8", Way(Form.OFFSETS, is_prepared=True)),
 )
-# A short list has passes that overlap the kernels on both sides.
+# A short list has a schedule from the host, and in FP8 a pass that overlaps the kernels on both sides.
 _SHORT_LIST = Case("a short list", (70, 9, 33), 520, 784)
 _LISTED_WAYS = (
     ("nvfp4", "exact", Way(Form.LISTED, is_prepared=True)),

@@ -14,8 +14,8 @@ __device__ __forceinline__ void prefetch_part(u64 array, u32 bytes, u32 part_shi
   if (first < end) tma_prefetch_1d(array + skipped + 16 * first, 16 * (end - first));
 }
 
-// A whole warp calls this, and each lane takes a group. A table in global memory is skipped, because the previous
-// kernel may still be writing it.
+// A whole warp calls this, and each lane takes a group. A table in global memory is skipped, because this comes
+// before `wait_for_sizes`.
 template <class Problem>
 __device__ __forceinline__ void prefetch_activations(const Problem& problem) {
   if (blockIdx.x < problem.prefetch_ctas && !problem.table && lane_index() < problem.records()) {
