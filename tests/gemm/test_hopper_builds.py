@@ -193,6 +193,21 @@ def test_who_converts_the_wide_builds_activations(case, form, first):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("k", [112, 256, 656])
+@pytest.mark.parametrize("tokens", [128, 129], ids=["one unit for each warp", "one unit more"])
+@pytest.mark.parametrize("form", [Form.LISTED, Form.OFFSETS], ids=["listed", "offsets"])
+def test_both_ways_of_dequantizing_wherever_k_ends(form, tokens, k):
+    """Two SMs have 16 math warps, and a unit has 8 tokens. Batches then have 128 k, or else 256."""
+    case = Case("", (tokens,), 8, k, spare_rows=0)
+    call = PlacedCall(case, Way(form, True), nv.Simulator("sm_90a", sm_count=2, seed=k))
+    plan = call.plan(kernel="hopper (wide build)")
+    for _ in range(2):  # the counters must be back at zero
+        call.poison()
+        plan.run()
+        verify(call)
+
+
+@pytest.mark.slow
 def test_the_early_fp8_pass_fits_on_an_sm_beside_the_wide_build():
     registers = shared_bytes = 0
     for variant in WIDE[True, "fp8"], QUANTIZE_ROWS[True]:

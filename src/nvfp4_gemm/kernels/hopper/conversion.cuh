@@ -40,37 +40,15 @@ class Conversion {
 
   // Every math warp calls this. Neighbouring units go to different CTAs, so that even a few units use many SMs.
   __device__ __forceinline__ void convert_own_share(u32 math_warp) const {
-    const u32 first_unit = math_warp * shares() + blockIdx.x, step = kMathWarps * shares();
     // A warp stays in its own warpgroup's buffer, since the other warpgroup's epilogue does not wait for it.
     constexpr u32 kWarpBytes = sizeof(Storage::results) / kMathWarps;
     static_assert(kBounceBytes <= kWarpBytes);
     u8* bounce = storage_.results[0] + math_warp * kWarpBytes;
-    Live live;
-    u32 index = first_unit;
-    const auto learn_live = [&] {
-      cluster_wait();
-      mbarrier_wait(shared_address(&storage_.share_claimed), 0);
-      live = {storage_.own_units.x, storage_.own_units.y};
-      return index < live.end ? live.next(problem_, index, step) : index;
-    };
-    // A warp sets up its first unit before it knows whether that is claimed, or belongs to a group. But a large buffer
-    // is either mostly unused, or so much work that this head start gains nothing.
-    bool knows_live = problem_.sizes && problem_.dequant_units > 2 * step;
-    if (knows_live) index = learn_live();
-#pragma unroll 1
-    while (!knows_live || index < live.end) {
-      const u32 existing = min(index, problem_.dequant_units - 1);
-      const Unit unit(problem_, activations_of_unit(problem_, existing), existing, bounce);
-      const auto is_due = [&] {
-        return knows_live || (learn_live() == index && index < live.end);
-      };
-      unit.convert(is_due, problem_.dequant_start_k_tiles, [&] {
-        mbarrier_arrive_if(lane_index() == 0 && announces_start(), shared_address(&storage_.start_stored));
-      });
-      knows_live = true;
-      index += step;
-      if (index < live.end) index = live.next(problem_, index, step);
-    }
+    const u32 first_unit = math_warp * shares() + blockIdx.x;
+    if (FP8 || problem_.dequant_units > math_warps())
+      convert_units(first_unit, bounce);
+    else
+      convert_only_unit(first_unit, bounce);
     __syncwarp();
     mbarrier_arrive_if(lane_index() == 0, shared_address(&storage_.share_stored));
   }
@@ -84,7 +62,7 @@ class Conversion {
     fence_proxy_async_global();
   }
 
-  // Warp 3 does the claiming and the signalling, so that the math warps never wait for a device-wide fence.
+  // Warp 3 does the claiming and the signalling, so that one device-wide fence serves all of the math warps.
   __device__ __forceinline__ void coordinate() const {
     const Live live = Live::find(problem_);
     pdl_wait();
@@ -93,14 +71,18 @@ class Conversion {
     if (leads) {
       storage_.own_units = {live.first, owns_share ? live.end : 0};
       mbarrier_arrive(shared_address(&storage_.share_claimed));
-      if (owns_share) {
-        if (announces_start()) {
-          mbarrier_wait(shared_address(&storage_.start_stored), 0);
-          red_inc_release(starts(), shares());
-        }
+      const auto announce_share = [&] {
         mbarrier_wait(shared_address(&storage_.share_stored), 0);
         red_inc_release(progress_, last_progress());
+      };
+      if (owns_share && announces_start()) {
+        mbarrier_wait(shared_address(&storage_.start_stored), 0);
+        red_inc_release(starts(), shares());
+      } else if (owns_share) {
+        announce_share();
       }
+      mbarrier_arrive(shared_address(&storage_.share_announced));
+      if (owns_share && announces_start()) announce_share();
     }
     __syncwarp();
     if (live.end == 0) return;
@@ -117,10 +99,56 @@ class Conversion {
   static constexpr u32 kNone = ~0u, kMaxPolls = 48;
 
   __device__ __forceinline__ u32 shares() const { return problem_.dequant_shares; }
+  __device__ __forceinline__ u32 math_warps() const { return kMathWarps * shares(); }
   __device__ __forceinline__ u32 last_progress() const { return shares() + gridDim.x - 1; }
   __device__ __forceinline__ u32* starts() const { return progress_ + 1; }
   __device__ __forceinline__ u32* claims() const { return progress_ + 2; }
   __device__ __forceinline__ bool announces_start() const { return NVFP4 && problem_.dequant_start_k_tiles; }
+
+  // A math warp calls this once, to learn which of its CTA's units are to be converted.
+  __device__ __forceinline__ Live wait_for_claim() const {
+    cluster_wait();
+    mbarrier_wait(shared_address(&storage_.share_claimed), 0);
+    return {storage_.own_units.x, storage_.own_units.y};
+  }
+
+  // The first MMA waits for every instruction here. So batches are short, and the warp sets its unit up before it knows
+  // whether that is claimed, or belongs to a group.
+  __device__ __forceinline__ void convert_only_unit(u32 index, u8* bounce) const {
+    const u32 existing = min(index, problem_.dequant_units - 1);
+    const auto is_due = [&] {
+      const Live live = wait_for_claim();
+      return index < live.end && live.next(problem_, index, math_warps()) == index;
+    };
+    Unit(problem_, activations_of_unit(problem_, existing), existing, bounce).convert<1>(is_due, [&] {
+      if (!announces_start()) return;
+      mbarrier_arrive_if(lane_index() == 0, shared_address(&storage_.start_stored));
+      // More stores would hold up the fence that announces the start.
+      mbarrier_wait(shared_address(&storage_.share_announced), 0);
+    });
+  }
+
+  // Batches of NVFP4 are longer here, to keep more loads in flight.
+  __device__ __forceinline__ void convert_units(u32 index, u8* bounce) const {
+    Live live;
+    const auto learn_live = [&] {
+      live = wait_for_claim();
+      return index < live.end ? live.next(problem_, index, math_warps()) : index;
+    };
+    // In FP8 a warp has few rows, so it sets up the first before the claim. But a large buffer is either mostly unused,
+    // or so much work that this head start gains nothing.
+    bool knows_live = NVFP4 || (problem_.sizes && problem_.dequant_units > 2 * math_warps());
+    if (knows_live) index = learn_live();
+#pragma unroll 1
+    while (!knows_live || index < live.end) {
+      const u32 existing = min(index, problem_.dequant_units - 1);
+      const auto is_due = [&] { return knows_live || (learn_live() == index && index < live.end); };
+      Unit(problem_, activations_of_unit(problem_, existing), existing, bounce).convert<2>(is_due, [] {});
+      knows_live = true;
+      index += math_warps();
+      if (index < live.end) index = live.next(problem_, index, math_warps());
+    }
+  }
 
   // Claims a share, and returns whether it was taken already.
   __device__ __forceinline__ bool claim(u32 share) const {

@@ -44,78 +44,62 @@ class DequantUnit {
     out_ = problem.dequant.out + row * 128 + lane_index() * 16;
   }
 
-  // It stores nothing unless `is_due()`, which it asks once its first loads are issued. In any case it calls
-  // `has_started()` once, when it will store nothing more before `start_k_tiles`.
-  template <class IsDue, class HasStarted>
-  __device__ __forceinline__ void convert(IsDue is_due, u32 start_k_tiles, HasStarted has_started) const {
-    prefetch();
+  // A batch has `kPairs` pairs of k-tiles. It stores nothing unless `is_due()`, which it asks once its first loads are
+  // issued. In any case it calls `has_started()` once, when it will store nothing more of its first batch.
+  template <u32 kPairs, class IsDue, class HasStarted>
+  __device__ __forceinline__ void convert(IsDue is_due, HasStarted has_started) const {
+    if (!problem_.prefetch_ctas) prefetch();
     pdl_wait();
     // A turn loads one batch and stores the one before. With a second place that loads, ptxas would move its results
     // one by one, and so wait for each load before it issued the next.
-    Batch batch{};
+    struct {
+      TokenBlocks pairs[kPairs];
+    } batch{};
     bool owes_start = true;
 #pragma unroll 1
     for (u32 next = place_.first_k_tile;; next += step()) {
       const auto current = batch;
 #pragma unroll
-      for (u32 i = 0; i < DEQUANT_BATCH_K_TILES; i += 2)
-        batch.pairs[i / 2] = reader_.load(next + i, i < batch_k_tiles());
+      for (u32 i = 0; i < kPairs; ++i) batch.pairs[i] = reader_.load(next + 2 * i);
       if (next == place_.first_k_tile) {
         if (is_due()) continue;
         break;
       }
 #pragma unroll
-      for (u32 i = 0; i < DEQUANT_BATCH_K_TILES; ++i) {
-        if (i % 2 == 0 && (i >= batch_k_tiles() || next - step() + i >= k_tiles_)) break;
+      for (u32 i = 0; i < 2 * kPairs; ++i) {
+        if (i % 2 == 0 && next - step() + i >= k_tiles_) break;
         store(current.pairs[i / 2], i % 2, out_of(next - step() + i));
       }
       __syncwarp();
       if (next >= k_tiles_) break;
-      if (owes_start && next >= start_k_tiles) {
-        has_started();
-        owes_start = false;
-      }
+      if (owes_start) has_started();
+      owes_start = false;
     }
     if (owes_start) has_started();
   }
 
-  // It takes one pair of k-tiles at a time, so a batch may have any length.
+  // This takes batches of any length, and must come after the PDL wait.
   __device__ __forceinline__ void convert_in_few_registers() const {
-    TokenReader reader = reader_;
-    reader.skip(place_.first_k_tile);
-    u64 out = opaque(out_of(place_.first_k_tile));
-    // This also keeps ptxas from computing the addresses only after the wait.
-    if (lane_index() % 4 * 2 < batch_k_tiles()) reader.prefetch(lane_index() % 4 * 2);
-    __syncwarp();
-    pdl_wait();
 #pragma unroll 1
-    for (i32 k_tiles_left = k_tiles_ - place_.first_k_tile; k_tiles_left > 0; k_tiles_left -= step()) {
-      TokenBlocks pair{};
+    for (u32 first = place_.first_k_tile; first < k_tiles_; first += step()) {
 #pragma unroll 1
-      for (u32 done = 0; done <= min(batch_k_tiles(), k_tiles_left); done += 2, reader.skip(2)) {
-        const TokenBlocks current = pair;
-        pair = reader.load(0, done < batch_k_tiles());
-        if (done == 0) continue;
+      for (u32 k_tile = first; k_tile < min(first + batch_k_tiles(), k_tiles_); k_tile += 2) {
+        const TokenBlocks pair = reader_.load(k_tile);
 #pragma unroll
-        for (u32 block = 0; block < 2; ++block, out = opaque(out + u64(tokens_) * 128)) store(current, block, out);
+        for (u32 block = 0; block < 2; ++block) store(pair, block, out_of(k_tile + block));
       }
-      reader.skip(step() - batch_k_tiles() - 2);
-      out += u64((step() - batch_k_tiles()) * tokens_) * 128;
     }
   }
 
  private:
-  struct Batch {
-    TokenBlocks pairs[DEQUANT_BATCH_K_TILES / 2];
-  };
-
   __device__ __forceinline__ u32 batch_k_tiles() const { return problem_.dequant.batch_k_tiles; }
   __device__ __forceinline__ u64 out_of(u32 k_tile) const { return out_ + u64(k_tile * tokens_) * 128; }
 
   // K-tiles from one of the unit's batches to the next.
   __device__ __forceinline__ u32 step() const { return batch_k_tiles() << problem_.dequant.shift; }
 
-  // Brings all batches into L2, so that the loads wait for memory once and not for each.
+  // Brings all batches into L2, so that the loads wait for memory once and not for each. A small problem's activations
+  // are there already (prefetch_activations.cuh).
   __device__ __forceinline__ void prefetch() const {
 #pragma unroll 1
     for (u32 k_tile = place_.first_k_tile + lane_index() % 2 * 2 + lane_index() / 2 % 2 * step(); k_tile < k_tiles_;

@@ -1,7 +1,7 @@
 """Plans how the wide build's math warps turn NVFP4 activations into float16."""
 
 from nvfp4_gemm.compiler.variant import Variant
-from nvfp4_gemm.kernels.layout.dequantization import ActivationDequantizer, choose_unit
+from nvfp4_gemm.kernels.layout.dequantization import ActivationDequantizer, choose_unit, count_m_blocks
 from nvfp4_gemm.kernels.layout.staging import Stager
 from nvfp4_gemm.planning.problem import Problem, Quantized
 from nvfp4_gemm.planning.records import Fields
@@ -17,8 +17,12 @@ def plan_dequantization(
 ) -> tuple[View, Fields, list[Fields]]:
     """Return the float16 values, the fields that all groups share, and each group's own."""
     warps = ctas * gemm.constant("MATH_WARPS")
-    unit_tokens, batch_k_tiles = map(gemm.constant, ("DEQUANT_UNIT_TOKENS", "DEQUANT_BATCH_K_TILES"))
-    unit = choose_unit(problem, unit_tokens, batch_k_tiles, warps, _MAX_UNIT_K_TILES, _K_TILE_STEP)
+    unit_tokens = gemm.constant("DEQUANT_UNIT_TOKENS")
+    unit = choose_unit(problem, unit_tokens, _K_TILE_STEP, warps, _MAX_UNIT_K_TILES, _K_TILE_STEP)
+    m_blocks = sum(count_m_blocks(group.a.shape, unit_tokens) for group in problem.groups if group.k)
+    if m_blocks << unit.shift > warps:
+        # conversion.cuh then takes two pairs of k-tiles at a time, and announces no start.
+        unit = unit._replace(batch_k_tiles=2 * _K_TILE_STEP, start_k_tiles=0)
 
     dequantizer = ActivationDequantizer(stager, unit)
     fields: Fields = {}
@@ -32,7 +36,5 @@ def plan_dequantization(
             else {"first_unit": dequantizer.units}
         )
     values = dequantizer.reserve_output(fields)
-    fields["dequant_units"] = dequantizer.units
-    if dequantizer.units <= warps:
-        fields["dequant_start_k_tiles"] = unit.start_k_tiles
+    fields |= {"dequant_units": dequantizer.units, "dequant_start_k_tiles": unit.start_k_tiles}
     return values, fields, records

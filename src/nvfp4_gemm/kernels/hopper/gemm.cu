@@ -28,6 +28,7 @@
 //   share_claimed            warp 3                              math warps
 //   start_stored             8: this CTA's math warps            warp 3
 //   share_stored             8: this CTA's math warps            warp 3
+//   share_announced          warp 3, after its first fence       warp 1, and math warps that have stored a start
 //   activations_converted    warp 3, once every share is done    warp 2, and in FP8 the math warps
 //   named barriers 1, 2      a math warpgroup, in its epilogue   the same
 //   named barrier 3          the math warps, before the tiles    the same
@@ -36,8 +37,8 @@
 // Before it exits, a CTA waits for every arrival that its peer still owes it.
 //
 // Macros: PREPARED (weights in the repacked layout, not raw), NVFP4, BFLOAT16 or FP8 (activations), CTAS,
-// THREADS, MATH_WARPS, BLOCK_M_STEP, MIN_BLOCK_M, MAX_BLOCK_M, BOX_TOKENS, DEQUANT_UNIT_TOKENS, DEQUANT_BATCH_K_TILES,
-// PREFETCHED_K_TILES, SHARED_BYTES, TABLE_BYTES.
+// THREADS, MATH_WARPS, BLOCK_M_STEP, MIN_BLOCK_M, MAX_BLOCK_M, BOX_TOKENS, DEQUANT_UNIT_TOKENS, PREFETCHED_K_TILES,
+// SHARED_BYTES, TABLE_BYTES.
 #include "hopper/epilogue.cuh"
 #include "hopper/listed_schedule.cuh"
 #include "hopper/mainloop.cuh"
@@ -107,6 +108,7 @@ __device__ __forceinline__ void init_other_barriers(Storage& storage) {
   mbarrier_init(shared_address(&storage.share_claimed), 1);
   mbarrier_init(shared_address(&storage.start_stored), kMathWarps);
   mbarrier_init(shared_address(&storage.share_stored), kMathWarps);
+  mbarrier_init(shared_address(&storage.share_announced), 1);
   mbarrier_init(shared_address(&storage.activations_converted), 1);
   fence_mbarrier_init();
 }

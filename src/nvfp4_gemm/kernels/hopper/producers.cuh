@@ -27,8 +27,10 @@ __device__ __forceinline__ void schedule_tiles(const Problem& problem, Storage& 
 // So a pipeline starts with one stage in flight, and deepens as its first stages arrive and are consumed.
 constexpr u32 kRampStages = 6;
 
-__device__ __forceinline__ void ramp_up(Storage& storage, u32 stage_iter) {
+__device__ __forceinline__ void ramp_up(const Problem& problem, Storage& storage, u32 stage_iter) {
   if (stage_iter == 0) return;
+  // The fence that announces converted activations takes twice as long while weights stream in.
+  if (stage_iter == 1 && converts_activations(problem)) mbarrier_wait(shared_address(&storage.share_announced), 0);
   const u64* event = stage_iter == 1 ? storage.weights_full : &storage.weights_empty[(stage_iter - 1) / 2];
   mbarrier_wait(shared_address(event), 0);
 }
@@ -71,7 +73,7 @@ __device__ __forceinline__ void load_weights(const Problem& problem, Storage& st
       const u32 buffer = shared_address(storage.weights[stage]);
       const u32 full = shared_address(&storage.weights_full[stage]);
       mbarrier_wait(shared_address(&storage.weights_empty[stage]), (stage_iter / kWeightStages + 1) % 2);
-      if (stage_iter < kRampStages && tile.tokens > HopperPolicy::kMinBlockM) ramp_up(storage, stage_iter);
+      if (stage_iter < kRampStages && tile.tokens > HopperPolicy::kMinBlockM) ramp_up(problem, storage, stage_iter);
       if (first_n >= tile.n) {
         // This CTA's rows lie past N. It multiplies stale data and drops the results, to keep in step with its peer.
         mbarrier_arrive(full);

@@ -80,7 +80,7 @@ struct Storage {
   u64 weights_full[kWeightStages], weights_empty[kWeightStages];
   u64 activations_full[kMaxActivationStages], activations_empty[kMaxActivationStages];
   u64 tile_wanted, partials_stored;
-  u64 share_claimed, start_stored, share_stored, activations_converted;
+  u64 share_claimed, start_stored, share_stored, share_announced, activations_converted;
   uint2 own_units;  // the range in which the units of this CTA's share are to be converted
   SchedulerStorage<HopperPolicy> schedule;
 };

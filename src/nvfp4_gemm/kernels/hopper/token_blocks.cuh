@@ -45,9 +45,9 @@ class TokenReader {
   }
 
   // `k_tile` is even.
-  __device__ __forceinline__ TokenBlocks load(u32 k_tile, bool is_wanted = true) const {
+  __device__ __forceinline__ TokenBlocks load(u32 k_tile) const {
     const u64 words = data_ + u64(k_tile) * (kTileK / 2), bytes = scales_ + u64(k_tile) * scale_step_;
-    const i32 count = is_wanted ? blocks_ - k_tile * kScalesPerKTile : 0;
+    const i32 count = blocks_ - k_tile * kScalesPerKTile;
     return {{ld_global_block_if(count > 0, words, bytes), ld_global_block_if(count > 1, words + 8, bytes + 1)}};
   }
 

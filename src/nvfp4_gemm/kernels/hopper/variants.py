@@ -53,7 +53,6 @@ WIDE = {
         BOX_TOKENS=16,
         TABLE_BYTES=_NVFP4_TABLE_BYTES if key[1] == "nvfp4" else TABLE_BYTES,
         DEQUANT_UNIT_TOKENS=8,
-        DEQUANT_BATCH_K_TILES=4,
         PREFETCHED_K_TILES=4,
     )
     for key in (*_PREPARED, _FP8, *((False, each) for each in _EXACT_TYPES))

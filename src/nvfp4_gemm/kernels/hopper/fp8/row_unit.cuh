@@ -30,8 +30,8 @@ class RowUnit {
   }
 
   // These two are for one warp, and take what `DequantUnit`'s do.
-  template <class IsDue, class HasStarted>
-  __device__ __forceinline__ void convert(IsDue is_due, u32, HasStarted) const {
+  template <u32, class IsDue, class HasStarted>
+  __device__ __forceinline__ void convert(IsDue is_due, HasStarted) const {
     prefetch();
     pdl_wait();
     if (is_due()) round<8, 4>(lane_index(), 32, [](u32 amax) { return amax; });
