@@ -290,6 +290,32 @@ def test_interleaved_arrays_are_read_again_only_when_they_lie_differently(monkey
         call_on_columns(72, 0)
 
 
+@pytest.mark.slow
+def test_a_long_list_of_known_layouts_is_still_checked_for_overlap(plans):
+    """So many arrays are sorted by NumPy."""
+    device, groups, weights = simulator_for("portable"), 40, random_tensor(8, 16)
+    values = np.ones((2, 16), np.float16)
+    a_list = [placed(device, values) for _ in range(groups)]
+    b_list = [weights.prepared(device=device) for _ in range(groups)]
+
+    def call_on_columns(starts):
+        matrix = Placed(device, nans(2, 8 * groups, dtype=np.float16))
+        out = [copy.copy(matrix.array) for _ in starts]
+        for columns, start in zip(out, starts, strict=True):
+            columns.address += 2 * start
+            columns.shape = 2, 8
+        nv.grouped_gemm(a_list, b_list, out=out, kernel="portable", device=device)
+        assert_equal(matrix.elements(matrix.read_memory()), np.tile(product(values, weights), groups))
+
+    starts = list(range(0, 8 * groups, 8))
+    call_on_columns(starts)
+    known = len(plans)
+    call_on_columns(starts)
+    assert len(plans) == known
+    with pytest.raises(ValueError, match=r"out\[3[79]\] overlaps out\[3[79]\]"):
+        call_on_columns([*starts[:-1], starts[-3]])
+
+
 def test_an_error_names_the_real_count():
     device = simulator_for("portable")
     layer = nv.MoE(*random_weights(), device=device)

@@ -164,3 +164,27 @@ def test_random_slices_are_refused_exactly_when_they_share_a_byte():
         else:
             overlap.refuse_overlap(regions)
     assert 200 < sum(verdicts) < 800
+
+
+def test_a_placement_is_empty_when_spans_are_apart_and_changes_when_one_that_meets_moves():
+    random, verdicts = np.random.default_rng(0), []
+    for _ in range(1000):
+        count, tokens = int(random.integers(2, 7)), int(random.integers(1, 4))
+        outputs = random.integers(1, count + 1)
+        sizes = random.integers([0, 4, 0], [4, 12, 3], (count, 3)).tolist()
+        spans = [overlap.Span(slot, *each, bool(slot < outputs)) for slot, each in enumerate(sizes)]
+        bases, table = (2**46 + random.integers(100, size=count)).tolist(), np.array(spans, np.int64)
+        covered = [
+            set(range(base + span.low, base + span.high + span.token_bytes * tokens))
+            for base, span in zip(bases, spans, strict=True)
+        ]
+        pairs = itertools.combinations(range(count), 2)
+        meeting = [second for first, second in pairs if first < outputs and covered[first] & covered[second]]
+        verdicts.append(not meeting)
+        placement = overlap.relative_placement(table, bases, tokens)
+        assert overlap.are_clearly_apart(spans, bases, tokens) == (placement == b"") == verdicts[-1]
+        assert overlap.relative_placement(table, [base + 512 for base in bases], tokens) == placement
+        for slot in meeting:
+            moved = [base + (index == slot) for index, base in enumerate(bases)]
+            assert overlap.relative_placement(table, moved, tokens) != placement
+    assert 200 < sum(verdicts) < 800

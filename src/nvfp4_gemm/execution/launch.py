@@ -17,7 +17,7 @@ from nvfp4_gemm.execution.operands import Arrays, Result, refuse_capture
 from nvfp4_gemm.execution.plan_cache import CachedPlan, Call
 from nvfp4_gemm.execution.signature import Signature, signature_of
 from nvfp4_gemm.planning.buckets import TokenBound
-from nvfp4_gemm.planning.overlap import are_apart, relative_placement
+from nvfp4_gemm.planning.overlap import are_clearly_apart, relative_placement
 from nvfp4_gemm.planning.views import COUNTER_SLOT, SCRATCH_SLOT, round_up
 from nvfp4_gemm.runtime.arrays import Array, as_array, numpy_dtype
 from nvfp4_gemm.runtime.device import Buffer, Device, Stream
@@ -45,9 +45,9 @@ def read_and_launch(
         return launch(read(*arguments), stream, signature, graph_memory)
     _, given, owners, tokens, _ = signature
     bases = list(cached.in_slot_order(given))
-    if cached.spans and not are_apart(cached.spans, bases, tokens):
-        placement = relative_placement(cached.spans, bases, tokens)
-        if placement != cached.checked_placement:
+    if cached.spans and not are_clearly_apart(cached.spans, bases, tokens):
+        placement = relative_placement(cached.span_table, bases, tokens)
+        if placement and placement != cached.checked_placement:
             read(*arguments).arrays.check_overlap()
             cached.checked_placement = placement
     return _run(cached, bases, tokens, owners, None, stream, graph_memory)

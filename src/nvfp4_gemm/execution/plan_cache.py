@@ -4,10 +4,14 @@ A call on device arrays is known by its signature. Any other is known by what it
 """
 
 import contextlib
+import functools
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from nvfp4_gemm.execution.binding import BoundPlan
 from nvfp4_gemm.execution.operands import Arrays, Result
@@ -41,7 +45,11 @@ class CachedPlan:
         self.libraries = 0
         self.results: Sequence[Result] = ()
         self.spans: Sequence[Span] = ()
-        self.checked_placement: list[int] = []  # of the last interleaved arrays that did not overlap
+        self.checked_placement = b""  # of the last interleaved arrays that did not overlap
+
+    @functools.cached_property
+    def span_table(self) -> NDArray[np.int64]:
+        return np.array(self.spans, np.int64)
 
 
 _plans: OrderedDict[object, CachedPlan] = OrderedDict()

@@ -13,6 +13,8 @@ from nvfp4_gemm.runtime.arrays import byte_range
 # NumPy's exact test is an integer program. Ordinary views need a handful of steps.
 _MOST_WORK = 100_000
 _ADDRESSES = 2**64
+# NumPy sorts more spans faster, and leaves no tuples for the garbage collector to visit.
+_MOST_SPANS_IN_PYTHON = 64
 
 
 class Span(NamedTuple):
@@ -33,8 +35,8 @@ class Region(NamedTuple):
     is_output: bool
 
 
-def are_apart(spans: Sequence[Span], bases: Sequence[int], tokens: int) -> bool:
-    """Return whether no output's span meets another span. If one does, `refuse_overlap` must decide.
+def are_clearly_apart(spans: Sequence[Span], bases: Sequence[int], tokens: int) -> bool:
+    """Return True only if no output's span meets another span. Otherwise ask `relative_placement`.
 
     The outputs come first.
     """
@@ -46,8 +48,14 @@ def are_apart(spans: Sequence[Span], bases: Sequence[int], tokens: int) -> bool:
             if base + low < end and start < base + high + token_bytes * tokens and not is_output:
                 return False
         return True
+    if len(spans) > _MOST_SPANS_IN_PYTHON:
+        return False
+    placed = [
+        (bases[slot] + low, bases[slot] + high + token_bytes * tokens, is_output)
+        for slot, low, high, token_bytes, is_output in spans
+    ]
     end_of_any = end_of_outputs = 0
-    for start, end, is_output, _ in _placed(spans, bases, tokens):
+    for start, end, is_output in sorted(placed):
         if start < (end_of_any if is_output else end_of_outputs):
             return False
         if end > end_of_any:
@@ -57,25 +65,21 @@ def are_apart(spans: Sequence[Span], bases: Sequence[int], tokens: int) -> bool:
     return True
 
 
-def relative_placement(spans: Sequence[Span], bases: Sequence[int], tokens: int) -> list[int]:
-    """Describe how the spans that meet lie to each other. For given layouts, that decides any overlap."""
-    placement, first, first_start, reached = [tokens], 0, 0, 0
-    for start, end, _, slot in _placed(spans, bases, tokens):
-        if start < reached:
-            placement += first, slot, start - first_start
-        else:
-            first, first_start = slot, start
-        reached = max(reached, end)
-    return placement
+def relative_placement(table: NDArray[np.int64], bases: Sequence[int], tokens: int) -> bytes:
+    """Describe how the spans that meet lie to each other. For given layouts, that decides any overlap.
 
-
-def _placed(spans: Sequence[Span], bases: Sequence[int], tokens: int) -> list[tuple[int, int, bool, int]]:
-    return sorted(
-        [
-            (bases[slot] + low, bases[slot] + high + token_bytes * tokens, is_output, slot)
-            for slot, low, high, token_bytes, is_output in spans
-        ]
-    )
+    `table` has a row for each span. The result is empty if no output's span meets another.
+    """
+    slots, lows, highs, token_bytes, outputs = table.T
+    own_bases = np.array(bases, np.int64)[slots]
+    starts, ends = own_bases + lows, own_bases + highs + token_bytes * tokens
+    order = starts.argsort(kind="stable")
+    starts, ends, outputs = starts[order], ends[order], outputs[order]
+    reached, reached_by_outputs = np.maximum.accumulate([ends, ends * outputs], axis=1)[:, :-1]
+    if (starts[1:] >= np.where(outputs[1:], reached, reached_by_outputs)).all():
+        return b""
+    steps = np.array([order[:-1], order[1:], starts[1:] - starts[:-1]])
+    return np.append(steps[:, starts[1:] < reached], tokens).tobytes()
 
 
 def refuse_overlap(regions: Iterable[Region]) -> None:
