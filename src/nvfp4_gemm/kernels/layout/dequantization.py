@@ -46,8 +46,7 @@ def choose_unit(
     filling_shift = min(warps // m_blocks, 2 * mean_steps - 1).bit_length() - 1
     shift = max(filling_shift, (ceil_div(mean_steps * k_tile_step, max_k_tiles) - 1).bit_length())
     unit_steps = ceil_div(mean_steps, 1 << shift)
-    # With warps to fill, a unit has several batches, so that the mainloop can start on the first.
-    batches = max(ceil_div(unit_steps * k_tile_step, batch_k_tiles), min(unit_steps, 2) if warps else 1)
+    batches = ceil_div(unit_steps * k_tile_step, batch_k_tiles)
     batch_k_tiles = ceil_div(unit_steps, batches) * k_tile_step
     start_k_tiles = min(batch_k_tiles << shift, 0xFFFF) if batches > 1 else 0
     return DequantUnit(unit_tokens, k_tile_step, shift, batch_k_tiles, start_k_tiles)
