@@ -47,8 +47,9 @@ def launch_for(experts, tokens, n, k, is_settled=False):
         ((8192, 16384, 512, 1024), "narrow"),
         ((2048, 34816, 7168, 256), "medium"),
         ((8, 2, 256, 14336), "relay"),
-        ((8, 2, 256, 1024), "narrow"),
-        ((8, 32, 1024, 7168), "narrow"),
+        ((8, 2, 256, 512), "narrow"),
+        ((8, 32, 1024, 7168), "relay"),
+        ((8, 32, 1088, 7168), "narrow"),
     ],
 )
 def test_the_build(sizes, build):
@@ -138,13 +139,19 @@ def test_a_few_pairs_take_one_cta_for_each_sm_or_else_small_ones(sm_count, ctas)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("activation_type", ["nvfp4", "bfloat16"])
-@pytest.mark.parametrize("k", [512, 3584, 3600, 7696])
-def test_the_relay_gives_the_bits_of_one_warp_wherever_k_ends(k, activation_type):
-    """Seven warps take 512 k each. Sums that round show any change in the order of additions."""
-    case = Case("", (9, 0, 2), 24, k, "full range", activation_type, "float32", bias_type="float32")
+@pytest.mark.parametrize(
+    ("k", "n", "sm_count"),
+    [(512, 88, 2), (1536, 56, 2), (1552, 56, 4), (2560, 56, 8), (3600, 24, 2), (5136, 24, 8)],
+)
+def test_the_relay_gives_the_bits_of_one_warp_wherever_k_ends(k, n, sm_count, activation_type):
+    """Three warpgroups take 512 k each, and one, two or four CTAs take a tile.
+
+    Sums that round show any change in the order of additions.
+    """
+    case = Case("", (13, 0, 2), n, k, "full range", activation_type, "float32", bias_type="float32")
     results = []
     for build in "relay", "narrow":
-        call = PlacedCall(case, Way(Form.OFFSETS, True), nv.Simulator("sm_90a", sm_count=2))
+        call = PlacedCall(case, Way(Form.OFFSETS, True), nv.Simulator("sm_90a", sm_count=sm_count))
         call.run(kernel=f"hopper ({build} build)")
         verify(call)
         results.append(np.concatenate(call.results()).tobytes())

@@ -67,12 +67,13 @@ def test_200_runs_give_the_same_bits(name, is_prepared, kernel, gpu):
         assert (output.read_memory().view("u4") == first.view("u4")).all(), f"run {run} differs"
 
 
+@pytest.mark.parametrize("m", [(150, 33, 1, 250), (16, 0, 21, 5), (2, 13)], ids=str)
 @pytest.mark.parametrize("dtype", ["nvfp4", "float16", "bfloat16"])
-def test_a_kernels_builds_give_the_same_bits(dtype, kernel, gpu):
+def test_a_kernels_builds_give_the_same_bits(dtype, m, kernel, gpu):
     """The token counts choose between them, and a row's bits may not depend on those."""
     if reason := refusal(kernel, gpu.facts, dtype):
         pytest.skip(reason)
-    case = Case("", (150, 33, 1, 250), 520, 7248, "full range", activation_type=dtype, out_type="float32")
+    case = Case("", m, 520, 7248, "full range", activation_type=dtype, out_type="float32")
     results = []
     for way in Way(Form.OFFSETS, True), Way(Form.LISTED, True), Way(Form.LISTED, False):
         call = PlacedCall(case, way, gpu)

@@ -39,7 +39,7 @@ FEW_TOKENS = Case("few tokens", (3, 0, 9), 136, 80, spare_rows=0)
 CUT = Case("a tile is split by stream-K", (17, 20, 24), 136, 1296)
 ON_DEMAND = Case("tiles on demand", (40,) * 36, 8, 32)
 FEW_TOKENS_LONG_K = Case("few tokens and a long K", (1, 17, 2, 1, 5), 136, 1296)
-RELAYED = Case("a K that comes round to the first warp again", (3, 9), 24, 4624)
+RELAYED = Case("a K that comes round to the first warpgroup again", (3, 9), 24, 3600)
 SPLIT = Case("splits of K that wrap their pipeline", (3, 60), (136, 8), (80, 4624), bias_type="float32")
 WIDE = Case("the widest tiles", (250, 256, 244), 8, 80)
 WIDE_LONG_K = Case("the widest tiles and a long K", (250,) * 5, 40, 512, scale_layout="rows")
@@ -157,9 +157,11 @@ def checks(device: Device, tool: str) -> dict[str, Callable[[], None]]:
             add_layer(_PAIRS_LAYER, LayerWay(dtype, None), "hopper (narrow build)")
         add(FEW_TOKENS, "nvfp4", Form.LISTED, True)
         add(replace(FEW_TOKENS, precision="fp8"), "bfloat16", Form.LISTED, True)
-        found[f"{RELAYED.name}, hopper"] = partial(
-            run_small, RELAYED, Way(Form.OFFSETS, True), "hopper (relay build)"
-        )
+        for dtype, n in ("nvfp4", 24), ("bfloat16", 24), ("nvfp4", 72):
+            relayed = replace(RELAYED, activation_type=dtype, n=n)
+            found[f"{RELAYED.name}, {dtype}, N {n}"] = partial(
+                run_small, relayed, Way(Form.OFFSETS, True), "hopper (relay build)"
+            )
         add(replace(ONE_TILE, precision="fp8"), "float16", Form.LISTED, False)
         add(replace(CUT, precision="fp8"), "bfloat16", Form.OFFSETS, True)
         add(replace(FEW_TOKENS, k=2064, precision="fp8"), "bfloat16", Form.COUNTS, True)

@@ -39,7 +39,7 @@ _FP8_SHARE = 0.5
 _MEDIUM_NVFP4_SHARE = 1.2
 BYTES_PER_MICROSECOND = 3.1e6
 # From here on, the relay build's shorter chain of MMAs makes up for its slower start.
-_LONG_K = 2048
+_LONG_K = 1024
 
 
 class Groups(NamedTuple):
@@ -53,11 +53,7 @@ class Groups(NamedTuple):
 
 def fastest_build(problem: Problem, possible: list[str], facts: DeviceFacts) -> str:
     has_long_k = max(group.k for group in problem.groups) >= _LONG_K
-    if (
-        "relay" in possible
-        and has_long_k
-        and count_max_tiles(problem, relay.BLOCK_M, relay.BLOCK_N) <= facts.sm_count
-    ):
+    if "relay" in possible and has_long_k and relay.takes_one_wave(problem, facts):
         return "relay"
     narrow = BUILDS["narrow"]
     if "narrow" in possible and count_max_tiles(problem, narrow.block_m, narrow.block_n) <= facts.sm_count:

@@ -11,12 +11,6 @@ constexpr u32 kWarpTokens = 8;
 struct TokenBlocks {
   uint3 blocks[2];  // two words of codes, and the scale
 
-  // Returns the MMA's operands for two of the four steps of one of the k-tiles.
-  __device__ __forceinline__ uint4 fragments(u32 block, u32 half) const {
-    const u32 scale = repeat_half<0>(Float16Dequantizer::packed_scales(blocks[block].z));
-    return restore_float16(values(half ? blocks[block].y : blocks[block].x), scale);
-  }
-
   // A whole warp writes one of the k-tiles. Lane l names the row of token l % 8, whose 16-byte word w lies at
   // `address_of(w)`.
   template <class AddressOf>
@@ -26,6 +20,12 @@ struct TokenBlocks {
   }
 
  private:
+  // Returns the MMA's operands for two of the four steps of one of the k-tiles.
+  __device__ __forceinline__ uint4 fragments(u32 block, u32 half) const {
+    const u32 scale = repeat_half<0>(Float16Dequantizer::packed_scales(blocks[block].z));
+    return restore_float16(values(half ? blocks[block].y : blocks[block].x), scale);
+  }
+
   static __device__ __forceinline__ uint4 values(u32 word) {
     if (!PREPARED) return Float16Dequantizer::unordered_values(word);
     const uint4 bytes = Float16Dequantizer::packed_values(__funnelshift_l(word, word, lane_index() % 4 / 2 * 16));

@@ -87,7 +87,9 @@ NARROW = {
 }
 
 RELAY = {
-    key: _build("relay", "hopper/relay", key, 80 * 1024, THREADS=256, BLOCK_M=8, BLOCK_N=16, K_TILES=8)
+    key: _build(
+        "relay", "hopper/relay", key, _SM_SHARED_BYTES, THREADS=384, BLOCK_M=16, BLOCK_N=64, K_TILES=8
+    )
     for key in _PREPARED
 }
 

@@ -98,15 +98,6 @@ __device__ __forceinline__ uint3 ld_global_block_if(bool loads, u64 words, u64 b
 
 // These return zeros if they do not load.
 // ISA: ld, #data-movement-and-conversion-instructions-ld
-__device__ __forceinline__ u32 ld_global_if(bool loads, u64 address) {
-  u32 loaded = 0;
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.b32 %0, [%2]; }"
-               : "+r"(loaded)
-               : "r"(u32(loads)), "l"(address)
-               : "memory");
-  return loaded;
-}
-
 __device__ __forceinline__ uint2 ld_global_v2_if(bool loads, u64 address) {
   uint2 loaded{};
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.v2.b32 {%0, %1}, [%3]; }"

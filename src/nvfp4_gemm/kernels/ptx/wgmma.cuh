@@ -61,7 +61,8 @@ struct Accumulators {
   }
 };
 
-#define ACC_16 "acc0, acc1, acc2, acc3, acc4, acc5, acc6, acc7"
+#define ACC_8 "acc0, acc1, acc2, acc3"
+#define ACC_16 ACC_8 ", acc4, acc5, acc6, acc7"
 #define ACC_32 ACC_16 ", acc8, acc9, acc10, acc11, acc12, acc13, acc14, acc15"
 #define ACC_48 ACC_32 ", acc16, acc17, acc18, acc19, acc20, acc21, acc22, acc23"
 #define ACC_64 ACC_48 ", acc24, acc25, acc26, acc27, acc28, acc29, acc30, acc31"
@@ -122,5 +123,6 @@ __device__ void wgmma(uint4 a, u32 b, bool adds);
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b), "r"(u32(adds)));                 \
   }
 FOR_EACH_WGMMA_BLOCK_M(DEFINE_WGMMA)
-// Only the medium and split-K builds have tiles this narrow.
+// The wide build has no tiles this narrow.
+DEFINE_WGMMA(8)
 DEFINE_WGMMA(16)
