@@ -50,6 +50,8 @@ def launch_for(experts, tokens, n, k, is_settled=False):
         ((8, 2, 256, 512), "narrow"),
         ((8, 32, 1024, 7168), "relay"),
         ((8, 32, 1088, 7168), "narrow"),
+        ((8, 128, 1024, 7168), "narrow"),
+        ((8, 128, 512, 7168), "relay"),
     ],
 )
 def test_the_build(sizes, build):

@@ -15,12 +15,12 @@ _MOST_CTAS_PER_TILE = 4
 
 
 def takes_one_wave(problem: Problem, facts: DeviceFacts) -> bool:
-    """Return whether each tile has an SM. Rows that offsets divide are taken to be shared out evenly."""
-    if problem.form != Form.OFFSETS:
-        return count_max_tiles(problem, BLOCK_M, BLOCK_N) <= facts.sm_count
-    (group,), experts = problem.groups, problem.group_count
-    m_blocks = min(experts, group.tokens) * ceil_div(group.tokens, experts * BLOCK_M)
-    return m_blocks * ceil_div(group.n, BLOCK_N) <= facts.sm_count
+    """Return whether each tile is likely to have an SM. In two waves, the narrow build is faster."""
+    group, experts = problem.groups[0], problem.group_count
+    # Where the mean is at most half a tile, an expert seldom needs a second.
+    if problem.form == Form.OFFSETS and 2 * group.tokens <= experts * BLOCK_M:
+        return min(experts, group.tokens) * ceil_div(group.n, BLOCK_N) <= facts.sm_count
+    return count_max_tiles(problem, BLOCK_M, BLOCK_N) <= facts.sm_count
 
 
 def plan_launch(problem: Problem, variant: Variant, facts: DeviceFacts, builder: PlanBuilder) -> None:
