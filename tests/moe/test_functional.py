@@ -186,8 +186,9 @@ def test_after_warming_up_no_count_loads_or_checks_anything(architecture, mode, 
     for tokens in (1, 9, 100, 200, 400, 1000, 10**4, 10**5):
         x, out = (new("bfloat16", 2, tokens, 1024) for _ in range(2))
         layer(x, new("int64", 8, tokens, 4), new("float32", 4, tokens, 4), out=out)
-    needless = {name for name in warmed if name == "rearrange" or "relay" in name}  # few sizes take it
-    assert warmed - needless <= device.loaded <= warmed and len(checks) == checked > 0
+    # In W4A16, the only count with few enough tiles for the relay build goes to the kernels for a few pairs.
+    needless = {name for name in warmed if name == "rearrange" or ("relay" in name and mode is W4A16)}
+    assert device.loaded == warmed - needless and len(checks) == checked > 0
 
 
 def test_warming_up_takes_only_the_dtypes_of_x():
