@@ -21,7 +21,7 @@ from operands import assert_equal, decoded, moved, nans, product, random_tensor,
 
 import nvfp4_gemm as nv
 from nvfp4_gemm.checking.placement import POISON, Placed, poisoned_output
-from nvfp4_gemm.execution import plan_cache
+from nvfp4_gemm.execution import binding, plan_cache
 from nvfp4_gemm.execution.operands import read_array
 from nvfp4_gemm.gemm import functions
 from nvfp4_gemm.kernels.dispatch import refusal
@@ -178,6 +178,26 @@ def test_a_bucket_may_have_more_blocks_of_scales_than_the_call(kernel, place):
     )
     nv.expert_gemm(a, WEIGHTS.prepared(device=device), placed(device, offsets), out=out.array, kernel=kernel)
     assert_equal(written(out), routed_product(host, WEIGHTS, [0, 900, tokens]))
+
+
+@pytest.mark.parametrize("most_kept, encoded_again", [(256, False), (1, True)])
+def test_tensor_maps_are_kept_for_each_address_and_count(most_kept, encoded_again, monkeypatch):
+    monkeypatch.setattr(binding, "_MOST_MAPS_KEPT", most_kept)
+    device, w = simulator_for("hopper"), random_tensor(24, 128)
+    weights = w.prepared(device=device)
+    hosts = [decoded(random_tensor(20, 128, seed=seed)).astype(np.float16) for seed in range(2)]
+    buffers = [placed(device, host) for host in hosts]
+
+    def call(buffer, tokens):
+        out, before = poisoned_output(device, (tokens, 24), "float16", "dense"), len(device.tensor_maps)
+        x = leading_slice(buffers[buffer], 0, tokens)
+        nv.linear(x, weights, out=out.array, kernel="hopper (split-K build)")
+        assert_equal(written(out), product(hosts[buffer][:tokens], w))
+        return len(device.tensor_maps) > before
+
+    calls = [(0, 17), (1, 17), (0, 20)]
+    assert all(call(*each) for each in calls)
+    assert [call(*each) for each in calls] == [encoded_again] * 3
 
 
 @each_device

@@ -63,6 +63,13 @@ def test_token_counts_of_a_bucket_share_a_plan_whatever_their_axes(kernel, devic
         nv.linear(x, weights, out=out, kernel=kernel)
 
 
+@pytest.mark.parametrize("tokens", [[1], np.array(1), True, 1.0], ids=repr)
+def test_a_layers_scratch_is_asked_for_by_an_integer(tokens):
+    layer = nv.FunctionalLinear(W, device=small_simulator("sm_80"))
+    with pytest.raises(TypeError, match=r"tokens=.* it must be an integer"):
+        layer.scratch_bytes(tokens)
+
+
 @pytest.mark.parametrize("kernel", ["portable"])
 def test_scratch_is_the_callers_and_its_size_can_be_asked(kernel, device, on_device, monkeypatch):
     q, weights = random_tensor(9, 32, seed=1), W.prepared(device=device)

@@ -172,11 +172,11 @@ def test_a_placement_is_empty_when_spans_are_apart_and_changes_when_one_that_mee
         count, tokens = int(random.integers(2, 7)), int(random.integers(1, 4))
         outputs = random.integers(1, count + 1)
         sizes = random.integers([0, 4, 0], [4, 12, 3], (count, 3)).tolist()
-        spans = [overlap.Span(slot, *each, bool(slot < outputs)) for slot, each in enumerate(sizes)]
+        spans = [(slot, *each, bool(slot < outputs)) for slot, each in enumerate(sizes)]
         bases, table = (2**46 + random.integers(100, size=count)).tolist(), np.array(spans, np.int64)
         covered = [
-            set(range(base + span.low, base + span.high + span.token_bytes * tokens))
-            for base, span in zip(bases, spans, strict=True)
+            set(range(base + low, base + high + token_bytes * tokens))
+            for base, (_, low, high, token_bytes, _) in zip(bases, spans, strict=True)
         ]
         pairs = itertools.combinations(range(count), 2)
         meeting = [second for first, second in pairs if first < outputs and covered[first] & covered[second]]

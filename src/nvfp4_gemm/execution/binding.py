@@ -10,6 +10,8 @@ from nvfp4_gemm.planning.launch_plan import LaunchPlan
 from nvfp4_gemm.planning.views import SCRATCH_SLOT
 from nvfp4_gemm.runtime.device import TENSOR_MAP_BYTES, Device, Stream, TensorMapSpec
 
+_MOST_MAPS_KEPT = 256
+
 
 class BoundPlan:
     """A plan's loaded kernels and their parameters, for one thread at a time.
@@ -25,15 +27,13 @@ class BoundPlan:
         self._launches = [
             (device.load(variant), shape, image[start:end]) for variant, shape, start, end in plan.launches
         ]
-        self._addresses: dict[int, list[tuple[int, int]]] = {}
-        for index, slot in plan.addresses:
-            self._addresses.setdefault(slot, []).append((index, self._words[index]))
+        self._addresses = [(index, slot, self._words[index]) for index, slot in plan.addresses]
         # By their slot, and by whether they hold the token count.
-        self._maps: dict[tuple[int, bool], list[tuple[int, TensorMapSpec]]] = {}
+        self._maps: dict[tuple[int, bool], dict[int, TensorMapSpec]] = {}
         for position, slot, spec in plan.maps:
-            self._maps.setdefault((slot, TokenBound in map(type, spec.dimensions)), []).append(
-                (position, spec)
-            )
+            self._maps.setdefault((slot, TokenBound in map(type, spec.dimensions)), {})[position] = spec
+        # A model's layers share a plan, and its activations come back to the same few addresses.
+        self._encoded: dict[tuple[int, int, int], bytes] = {}
         self._bases: list[int] = []
         self._tokens = -1
         self._launcher: tuple[Stream, Callable[[], None]] | None = None
@@ -47,23 +47,29 @@ class BoundPlan:
         old, has_new_count = self._bases or [-1] * len(bases), tokens != self._tokens
         if bases != old:
             words = self._words
-            for slot, offsets in self._addresses.items():
+            for index, slot, offset in self._addresses:
                 if (base := bases[slot]) != old[slot]:
-                    for index, offset in offsets:
-                        words[index] = base + offset
+                    words[index] = base + offset
         if has_new_count:
             for index in self._plan.token_counts:
                 self._counts[index] = tokens
         for (slot, has_tokens), maps in self._maps.items():
-            if bases[slot] == old[slot] and not (has_tokens and has_new_count):
-                continue
-            for position, spec in maps:
-                sizes = spec.dimensions
-                if has_tokens:
-                    sizes = tuple([tokens if type(size) is TokenBound else size for size in sizes])
-                placed = tuple.__new__(TensorMapSpec, (spec[0], bases[slot] + spec[1], sizes, *spec[3:]))
-                self._image[position : position + TENSOR_MAP_BYTES] = self._device.encode_tensor_map(placed)
+            if (base := bases[slot]) != old[slot] or (has_tokens and has_new_count):
+                for position, spec in maps.items():
+                    key = position, base, tokens if has_tokens else 0
+                    encoded = self._encoded.get(key) or self._encode(spec, key)
+                    self._image[position : position + TENSOR_MAP_BYTES] = encoded
         self._bases, self._tokens = bases, tokens
+
+    def _encode(self, spec: TensorMapSpec, key: tuple[int, int, int]) -> bytes:
+        _, base, tokens = key
+        sizes = spec.dimensions
+        if tokens:
+            sizes = tuple([tokens if type(size) is TokenBound else size for size in sizes])
+        placed = tuple.__new__(TensorMapSpec, (spec[0], base + spec[1], sizes, *spec[3:]))
+        if len(self._encoded) >= _MOST_MAPS_KEPT:
+            self._encoded.clear()
+        return self._encoded.setdefault(key, self._device.encode_tensor_map(placed))
 
     def set_up_scratch(self, stream: Stream) -> None:
         """Write what the kernels expect to find in the scratch."""

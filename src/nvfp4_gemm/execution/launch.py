@@ -43,14 +43,16 @@ def read_and_launch(
     signature = signature_of(read, arguments, token_arguments)
     if signature is None or (cached := plan_cache.find(signature)) is None:
         return launch(read(*arguments), stream, signature, graph_memory)
-    _, given, owners, tokens, _ = signature
-    bases = list(cached.in_slot_order(given))
+    bases, tokens = [*cached.in_slot_order(signature.bases)], signature.tokens
     if cached.spans and not are_clearly_apart(cached.spans, bases, tokens):
         placement = relative_placement(cached.span_table, bases, tokens)
         if placement and placement != cached.checked_placement:
             read(*arguments).arrays.check_overlap()
             cached.checked_placement = placement
-    return _run(cached, bases, tokens, owners, None, stream, graph_memory)
+    if stream is None and (sole := cached.device.sole_stream(cached.libraries)) is not None:
+        return _run(cached, bases, tokens, None, sole, graph_memory)  # as below, with nothing to order
+    with cached.device.queue(stream, cached.libraries, signature.owners) as queued:
+        return _run(cached, bases, tokens, None, queued, graph_memory)
 
 
 def launch(
@@ -63,34 +65,31 @@ def launch(
     """
     cached, arrays = plan_cache.plan_for(call, signature), call.arrays
     tokens = signature.tokens if signature else 0
-    return _run(cached, arrays.bases, tokens, arrays.owners, arrays, stream, graph_memory)
+    with cached.device.queue(stream, arrays.libraries, arrays.owners) as queued:
+        return _run(cached, arrays.bases, tokens, arrays, queued, graph_memory)
 
 
 def _run(
     cached: CachedPlan,
     bases: list[int],
     tokens: int,
-    owners: Sequence[object],
     arrays: Arrays | None,
-    requested_stream: Any,
+    stream: Stream,
     graph_memory: GraphMemory | None,
 ) -> list[Any]:
-    device = cached.device
-    source = cached if arrays is None else arrays
-    with device.queue(requested_stream, source.libraries, owners) as stream:
-        if not cached.is_checked:
-            cached.is_checked = check_on_first_use(cached.plan, device, stream)
-        if graph_memory is not None:
-            graph_memory = graph_memory if device.is_capturing(stream) else None
-        elif source.results:
-            refuse_capture(device, stream, "new outputs", _NEW_OUTPUTS_REMEDY)
-        wanted = source.results
-        results = new_results(wanted, bases, tokens, arrays, device, stream, graph_memory) if wanted else []
-        if arrays is None:
+    device, wanted = cached.device, (cached if arrays is None else arrays).results
+    if not cached.is_checked:
+        cached.is_checked = check_on_first_use(cached.plan, device, stream)
+    if graph_memory is not None:
+        graph_memory = graph_memory if device.is_capturing(stream) else None
+    elif wanted:
+        refuse_capture(device, stream, "new outputs", _NEW_OUTPUTS_REMEDY)
+    results = new_results(wanted, bases, tokens, arrays, device, stream, graph_memory) if wanted else []
+    if arrays is None:
+        _enqueue(cached, bases, tokens, stream, graph_memory)
+    else:
+        with arrays.ready_on(device, stream):
             _enqueue(cached, bases, tokens, stream, graph_memory)
-        else:
-            with arrays.ready_on(device, stream):
-                _enqueue(cached, bases, tokens, stream, graph_memory)
     return results
 
 

@@ -136,8 +136,8 @@ def _has_rows_in_order(view: View) -> bool:
 def _span(view: View, is_output: bool, is_by_token: bool) -> Span:
     low, high = view.byte_range
     if not is_by_token:
-        return Span(view.slot, low, high, 0, is_output)
-    return Span(view.slot, low, high - view.shape[0] * view.strides[0], view.strides[0], is_output)
+        return view.slot, low, high, 0, is_output
+    return view.slot, low, high - view.shape[0] * view.strides[0], view.strides[0], is_output
 
 
 def _stored(key: object, cached: CachedPlan) -> CachedPlan:

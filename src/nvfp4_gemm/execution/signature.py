@@ -4,8 +4,10 @@ The arguments' layouts decide the whole launch plan, and every check but the one
 a known signature needs only its addresses. No array's contents are remembered.
 """
 
+import functools
+import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import cupy
@@ -13,7 +15,7 @@ import numpy as np
 
 from nvfp4_gemm.planning.buckets import bucket_of
 from nvfp4_gemm.planning.views import ALIGNMENT
-from nvfp4_gemm.runtime.arrays import Array, row_spacing
+from nvfp4_gemm.runtime.arrays import Array, Shape, row_spacing
 from nvfp4_gemm.runtime.device import OTHER_LIBRARY, Device
 
 _TORCH, _CUPY, _ARRAY, _FIXED, _VALUE, _OTHER, _COMPOUND, _LIST = range(1, 9)  # `_describe` uses this order
@@ -26,7 +28,7 @@ class Signature(NamedTuple):
     bases: list[int]  # zero, and then each array's address, rounded down as a slot's base is
     owners: list[object]  # the arrays that other libraries allocated
     tokens: int
-    by_token: dict[int, int]  # the rows of the arrays that have one for each token, by position in `bases`
+    by_token: Collection[int]  # the positions in `bases` of the arrays that have a row for each token
 
 
 class Compound:
@@ -59,10 +61,12 @@ def signature_of(operation: object, arguments: Sequence[Any], token_arguments: i
     key: list[object] = [operation]
     bases = [0]
     owners: list[object] = []
-    rows: dict[int, int] = {}  # at 0, the count that all must have
+    # The arrays' row counts, or their leading axes if they are not matrices. At 0 is what all must have.
+    rows: dict[int, int | Shape] = {}
     if not _describe(arguments, token_arguments, key, bases, owners, rows):
         return None
-    tokens = rows.pop(0, 0)
+    leading = rows.pop(0, 0)
+    tokens = math.prod(leading) if isinstance(leading, tuple) else leading
     key.append(bucket_of(tokens))
     return tuple.__new__(Signature, (tuple(key), bases, owners, tokens, rows))  # twice as fast as Signature()
 
@@ -73,7 +77,7 @@ def _describe(
     key: list[object],
     bases: list[int],
     owners: list[object],
-    rows: dict[int, int],
+    rows: dict[int, int | Shape],
 ) -> bool:
     """Add to a signature's parts. This is every call's hot loop, so it reads each kind of array itself."""
     for value in values:
@@ -99,14 +103,13 @@ def _describe(
                     return False
             if by_token >= 0:
                 if len(shape) == 2:
-                    count, shape = shape
-                elif shape and (spacing := row_spacing(shape, strides)):
-                    # Only `linear` takes leading axes. The rank keeps any other call from finding a plan.
-                    count, shape, strides = spacing[0], (len(shape), shape[-1]), (spacing[1], strides[-1])
+                    leading, shape = shape[0], shape[1]
+                elif joined := _joined_rows(shape, strides):
+                    leading, shape, strides = joined
                 else:
                     return False
-                rows[len(bases)] = count
-                if count != rows.setdefault(0, count):
+                rows[len(bases)] = leading
+                if leading != rows.setdefault(0, leading):
                     return False
             offset = address % ALIGNMENT
             key += kind, value.dtype, shape, strides, place, more, offset
@@ -125,6 +128,17 @@ def _describe(
         else:
             return False
     return True
+
+
+@functools.lru_cache(maxsize=1024)
+def _joined_rows(shape: Shape, strides: Shape) -> tuple[Shape, Shape, tuple[int | None, int]] | None:
+    """Return the leading axes of `[..., K]`, and its shape and strides without them.
+
+    Only `linear` takes leading axes. The rank stays in the shape, so that no other call finds a plan.
+    """
+    if not shape or (spacing := row_spacing(shape, strides)) is None:
+        return None
+    return tuple(shape[:-1]), (len(shape), shape[-1]), (spacing[1], strides[-1])
 
 
 def _kind_of(value: object) -> int:

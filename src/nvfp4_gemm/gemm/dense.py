@@ -55,7 +55,7 @@ def linear(
         `[..., N]`: `out`, or a new array as in `grouped_gemm`.
     """
     arguments = x, out, w, bias, batch_invariant, alpha, out_dtype, kernel, precision, device, scratch
-    results = read_and_launch(linear_call, arguments, stream, token_arguments(x, out))
+    results = read_and_launch(linear_call, arguments, stream, _token_arguments(x))
     if out is not None:
         return out
     shape = x.shape if hasattr(x, "shape") else as_array(x, "x").shape
@@ -80,17 +80,11 @@ def linear_scratch_bytes(
     It depends on their shapes, types and strides alone. Fewer rows may need more.
     """
     arguments = x, out, w, bias, batch_invariant, alpha, out_dtype, kernel, precision, device, None
-    signature = signature_of(linear_call, arguments, token_arguments(x, out))
+    signature = signature_of(linear_call, arguments, _token_arguments(x))
     cached = plan_cache.find(signature) if signature else None
     return (cached or plan_cache.plan_for(linear_call(*arguments), signature)).plan.scratch_bytes
 
 
-def token_arguments(x: Any, out: Any) -> int:
-    """A signature that has only the count of the rows would hide leading axes that reading must check."""
-    shape = getattr(x, "shape", ())
-    if len(shape) == 2:
-        return 2
-    is_plain = not isinstance(x, NVFP4Tensor) and (
-        out is None or getattr(out, "shape", ())[:-1] == shape[:-1]
-    )
-    return 2 if is_plain else 0
+def _token_arguments(x: Any) -> int:
+    """The parts of an NVFP4 stack need not have its leading axes, so it gets a plan for its exact shape."""
+    return 0 if isinstance(x, NVFP4Tensor) and len(x.shape) != 2 else 2

@@ -17,7 +17,6 @@ from nvfp4_gemm.execution.launch import launch, read_and_launch
 from nvfp4_gemm.execution.operands import Arrays, DeviceLike, copy_to_host
 from nvfp4_gemm.execution.packed import Functional, filling, half_type, part_of, read_finite, usable_scales
 from nvfp4_gemm.execution.plan_cache import Call
-from nvfp4_gemm.gemm.dense import token_arguments
 from nvfp4_gemm.kernels.dense_layer import (
     DenseLayer,
     lay_out,
@@ -89,7 +88,7 @@ class FunctionalLinear(Functional):
 
     def __call__(self, packed: Any, x: Any, *, out: Any, stream: Any = None, scratch: Any = None) -> Any:
         """Multiply float16 or bfloat16 `x` `[..., K]` by the weights in `packed`, into `out` `[..., N]`."""
-        read_and_launch(_read_call, (x, out, scratch, packed, self), stream, token_arguments(x, out))
+        read_and_launch(_read_call, (x, out, scratch, packed, self), stream, token_arguments=2)
         return out
 
     def pack(
@@ -136,7 +135,7 @@ class FunctionalLinear(Functional):
 
     def scratch_bytes(self, tokens: int) -> int:
         """Return the scratch of a call on contiguous arrays with this many rows. Fewer may need more."""
-        return _scratch_bytes(self, tokens)
+        return _scratch_bytes(self, bucket_of(whole_number(tokens, "tokens", 0, LARGEST_SIZE)))
 
     def warm_up(self, dtype: Any) -> None:
         """Compile, load and check every kernel that a call on a contiguous `x` of this dtype could need."""
@@ -191,10 +190,6 @@ def _read_call(x: Any, out: Any, scratch: Any, packed: Any, layer: FunctionalLin
     return Call(arrays, device, plan_dense_layer, (layer._layer, rows, results, device.facts))
 
 
-# Every call of a torch module asks, so even the check of `tokens` is cached.
-@functools.lru_cache(maxsize=4096, typed=True)
-def _scratch_bytes(layer: FunctionalLinear, tokens: int) -> int:
-    bucket = bucket_of(whole_number(tokens, "tokens", 0, LARGEST_SIZE))
-    if bucket != tokens:
-        return _scratch_bytes(layer, bucket)
+@functools.lru_cache(maxsize=4096)
+def _scratch_bytes(layer: FunctionalLinear, bucket: int) -> int:
     return plan_contiguous(layer._layer, "float16", bucket, layer._device.facts).scratch_bytes

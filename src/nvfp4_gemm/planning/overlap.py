@@ -16,15 +16,10 @@ _ADDRESSES = 2**64
 # NumPy sorts more spans faster, and leaves no tuples for the garbage collector to visit.
 _MOST_SPANS_IN_PYTHON = 64
 
-
-class Span(NamedTuple):
-    """The bytes from an array's lowest to past its highest, as offsets from its slot's base."""
-
-    slot: int
-    low: int
-    high: int
-    token_bytes: int  # what each token of the call adds to `high`
-    is_output: bool
+# `(slot, low, high, token_bytes, is_output)`: the bytes from an array's lowest to past its highest, as
+# offsets from its slot's base. Each token of the call adds `token_bytes` to `high`.
+# Every call unpacks its spans, which would take longer if the tuple were named.
+Span = tuple[int, int, int, int, bool]
 
 
 class Region(NamedTuple):

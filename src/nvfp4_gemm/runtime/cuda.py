@@ -29,7 +29,6 @@ from nvfp4_gemm.runtime.device import (
     Kernel,
     LaunchShape,
     Stream,
-    TensorMapSpec,
 )
 from nvfp4_gemm.runtime.driver import (
     SUCCESS,
@@ -72,7 +71,6 @@ class CudaDevice(Device):
     """One GPU. There is one of these for each, from `cuda_device`, and it holds all state about it."""
 
     gpu: int
-    _plain_context: nullcontext[Stream] = nullcontext()  # the last one is kept, as making one takes time
 
     def __init__(self, gpu: int) -> None:
         self.gpu = gpu
@@ -103,8 +101,6 @@ class CudaDevice(Device):
             weakref.WeakValueDictionary()
         )
         self._loading = threading.Lock()
-        # A model's layers share a plan, and its activations come back to the same few addresses.
-        self._tensor_map = functools.lru_cache(maxsize=256)(encode_tensor_map)
 
     @property
     def untested(self) -> str | None:  # type: ignore[override]
@@ -128,10 +124,7 @@ class CudaDevice(Device):
         self, requested: object, libraries: int = 0, owners: Sequence[object] = ()
     ) -> AbstractContextManager[Stream]:
         if requested is None and (stream := self.sole_stream(libraries)) is not None:
-            context = self._plain_context
-            if context.enter_result is not stream:
-                context = self._plain_context = nullcontext(stream)
-            return context
+            return nullcontext(stream)
         return self._queue_in_order(requested, libraries, owners)
 
     def sole_stream(self, libraries: int) -> Stream:
@@ -241,8 +234,7 @@ class CudaDevice(Device):
         self.synchronize(stream)
         return data
 
-    def encode_tensor_map(self, spec: TensorMapSpec) -> bytes:
-        return self._tensor_map(spec)
+    encode_tensor_map = staticmethod(encode_tensor_map)
 
     def load(self, variant: Variant) -> Kernel:
         kernel = self._kernels.get(variant)
