@@ -97,7 +97,7 @@ class FunctionalMoE(Functional):
         """Return the scratch that serves calls on contiguous arrays with up to this many tokens."""
         tokens = whole_number(tokens, "tokens", 0, LARGEST_SIZE)
         top_k = whole_number(top_k, "top_k", 0, LARGEST_SIZE)
-        return _known_scratch_bytes(self, bucket_of(tokens), top_k)
+        return _scratch_bytes(self._layer, bucket_of(tokens), top_k, self._device.facts)
 
     def warm_up(self, dtype: Any) -> None:
         """Compile, load and check every kernel that a call on `x` of this dtype could need."""
@@ -146,12 +146,6 @@ def _checked_ids(expert_ids: Any, total_experts: int) -> Array:
             "and not below -1, which is none. If other ranks hold more, give the MoE total_experts."
         )
     return ids if ids.dtype in ID_TYPES else converted(ids, "int32")
-
-
-@functools.lru_cache(maxsize=1024)
-def _known_scratch_bytes(layer: FunctionalMoE, bucket: int, top_k: int) -> int:
-    """This key is quicker to hash, and the other lets layers of one shape share their plans."""
-    return _scratch_bytes(layer._layer, bucket, top_k, layer._device.facts)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -27,12 +27,13 @@ class Experts(PackedModule):
 
         `x` is `[..., H]`. The other two are `[..., top_k]`, or `[tokens, top_k]`, with the dtypes of `MoE`.
         """
-        leading = expert_ids.shape[:-1]
-        if expert_weights.shape != expert_ids.shape or (len(leading) != 1 and leading != x.shape[:-1]):
+        shape = expert_ids.shape
+        if expert_weights.shape != shape or (len(shape) != 2 and shape[:-1] != x.shape[:-1]):
             raise ValueError(
                 f"x has shape {tuple(x.shape)}, expert_ids {tuple(expert_ids.shape)} and expert_weights "
                 f"{tuple(expert_weights.shape)}; the last two must both be [..., top_k] for x's [..., H]. "
                 "Reshape them."
             )
-        run = ops.experts if ops.needs_op(x, expert_weights) else ops.run_experts
-        return run(x, expert_ids, expert_weights, self.packed, self._layer)
+        if ops.needs_op(x, expert_weights):
+            return ops.experts(x, expert_ids, expert_weights, self.packed, self._layer)
+        return ops.run_experts(x, expert_ids, expert_weights, self._buffers["packed"], self._layer)

@@ -49,5 +49,6 @@ class Linear(PackedModule):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """Take float16 or bfloat16 `[..., in_features]`, and return `[..., out_features]` of that dtype."""
-        run = ops.linear if ops.needs_op(x) else ops.run_linear
-        return run(x, self.packed, self._layer, self.out_features)
+        if ops.needs_op(x):
+            return ops.linear(x, self.packed, self._layer, self.out_features)
+        return ops.run_linear(x, self._buffers["packed"], self._layer, self.out_features)

@@ -14,7 +14,9 @@ from nvfp4_gemm.torch.state import from_state, keys_of, merged, to_state
 class PackedModule(torch.nn.Module):
     """A subclass fills `packed`, and runs the layer on it."""
 
+    # Tracers need it as an attribute. An eager call takes it from `_buffers`, which saves a microsecond.
     packed: torch.Tensor
+    _buffers: dict[str, Any]
 
     def __init__(self, functional: FunctionalLinear | FunctionalMoE, description: str) -> None:
         super().__init__()

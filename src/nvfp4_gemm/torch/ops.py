@@ -1,5 +1,6 @@
 """The custom ops. torch.compile treats each as one node, and all their memory is torch's."""
 
+import functools
 import math
 import threading
 from typing import Any
@@ -39,8 +40,8 @@ def run_experts(
 ) -> torch.Tensor:
     functional = LAYERS[layer]
     tokens, ids, weights = _matrix(x), _matrix(expert_ids), _matrix(expert_weights)
-    scratch = _scratch(functional.scratch_bytes(*ids.shape), x, functional.gpu, "the experts run")
-    out = x.new_empty(x.shape)
+    scratch = _scratch(x, layer, _experts_scratch_bytes(layer, ids.shape), "the experts run")
+    out = torch.empty_like(x, memory_format=torch.contiguous_format)
     functional(
         packed, tokens, ids, weights, out=out if x.dim() == 2 else out.view(tokens.shape), scratch=scratch
     )
@@ -49,10 +50,9 @@ def run_experts(
 
 # Compiled code is cached between processes, whose `LAYERS` differ. So the result's width is an argument.
 def run_linear(x: torch.Tensor, packed: torch.Tensor, layer: int, out_features: int) -> torch.Tensor:
-    functional = LAYERS[layer]
-    *leading, _ = x.shape or (0,)  # the layer refuses an x without axes
-    scratch = _scratch(functional.scratch_bytes(math.prod(leading)), x, functional.gpu, "the layer runs")
-    return functional(packed, _aligned(x), out=x.new_empty(*leading, out_features), scratch=scratch)
+    out_shape, scratch_bytes = _linear_sizes(layer, x.shape, out_features)
+    scratch = _scratch(x, layer, scratch_bytes, "the layer runs")
+    return LAYERS[layer](packed, _aligned(x), out=x.new_empty(*out_shape), scratch=scratch)
 
 
 experts = torch.library.custom_op("nvfp4_gemm::experts", run_experts, mutates_args=())
@@ -71,12 +71,24 @@ def _experts_shape(
     return x.new_empty(x.shape)
 
 
-def _scratch(nbytes: int, x: torch.Tensor, gpu: int | None, what_runs: str) -> torch.Tensor | None:
-    if gpu is None:
-        return None
-    if not x.is_cuda:
+# Eager decoding waits for the host, so what follows from a call's shapes is worked out only once.
+@functools.lru_cache(maxsize=4096)
+def _linear_sizes(layer: int, x_shape: torch.Size, out_features: int) -> tuple[tuple[int, ...], int]:
+    leading = x_shape[:-1]
+    return (*leading, out_features), _size_class(LAYERS[layer].scratch_bytes(math.prod(leading)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _experts_scratch_bytes(layer: int, ids_shape: torch.Size) -> int:
+    return _size_class(LAYERS[layer].scratch_bytes(*ids_shape))
+
+
+def _scratch(x: torch.Tensor, layer: int, nbytes: int, what_runs: str) -> torch.Tensor | None:
+    if x.is_cuda:
+        return x.new_empty(nbytes, dtype=torch.uint8) if nbytes else None
+    if (gpu := LAYERS[layer].gpu) is not None:
         raise ValueError(f"x is on {x.device}, but {what_runs} on cuda:{gpu}. Move it there.")
-    return x.new_empty(_size_class(nbytes), dtype=torch.uint8) if nbytes else None
+    return None
 
 
 def _matrix(tensor: torch.Tensor) -> torch.Tensor:
